@@ -25,7 +25,7 @@ results: .venv/installed
 	done
 
 test: .venv/installed-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --dist loadgroup --maxprocesses 4
 
 # Pass NANOCHAT=PATH, a checkout of karpathy/nanochat, to include the comparison with it.
 gpu-check: .venv/installed-test

@@ -37,7 +37,7 @@ import torch
 
 from benchmarks import commands, counts, generation, kernels, steps, time_to_loss
 from benchmarks.timing import ROUND_COUNT, Rows, describe_error, time_candidates
-from config import Config, UserError
+from config import RECIPES, Config, UserError
 from training.device import describe_hardware, select_device, select_dtype, select_thread_count, tune_allocator
 from training.setup import configure_compiler
 
@@ -49,6 +49,12 @@ STEP_SIZES = [dict(width=256, tokenizer="cl100k_base"), dict(width=1024, tokeniz
 BILLION_PARAMETER_MODEL = dict(width=2048, head_dim=128, batch_size=8, seq_len=2048, tokenizer="gpt2")
 NANOCHAT_RUN = dict(arch="MT", width=128, depth=4, head_dim=32, batch_size=32, steps=400, tokenizer="gpt2-4k")
 MFU_MODELS = [BILLION_PARAMETER_MODEL | dict(arch="T"), BILLION_PARAMETER_MODEL | dict(arch="MT", depth=20)]
+CONTENTION_SIZES: list[dict] = [
+    dict(arch="MH", width=64, depth=2, batch_size=8),
+    dict(arch="MH", width=128, depth=2, batch_size=8),
+    dict(RECIPES["fast"], arch="HM", width=96, depth=4, head_dim=32, batch_size=16),
+    dict(arch="MH", width=256, depth=2, batch_size=16),
+]
 PROXY_RUN = [dict(tokenizer="cl100k_base")]
 SWEEP_RUN = [dict(width=128, depth=4, steps=400, tokenizer="bytes")]
 
@@ -80,7 +86,7 @@ CASES = {
     "proxy": Case(commands.build_proxy_rows, PROXY_RUN, PROXY_RUN),
     "sweep": Case(commands.build_sweep_rows, SWEEP_RUN, SWEEP_RUN),
     "start": Case(commands.build_startup_rows, round_count=5, has_fixed_size=True),
-    "busy": Case(commands.build_contention_rows, round_count=3, has_fixed_size=True),
+    "busy": Case(commands.build_contention_rows, CONTENTION_SIZES, round_count=5),
 }
 
 

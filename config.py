@@ -135,10 +135,11 @@ class Config:
     )
     micro_batch: int = setting(AUTO, "sequences per forward pass (default: what fits in memory)", 1, 2**20)
     fsdp: bool = setting(AUTO, "shard the model over the processes (default: if it does not fit otherwise)")
+    shard_count: int = setting(AUTO, "processes per copy of a sharded model (default: a node's, if it fits)", 1, 2**20)
     recompute: bool = setting(False, "activation checkpointing: less memory, a third more compute")
     compile: bool = setting(AUTO, "torch.compile each block (default: when the run is long enough)")
     cuda_graph: bool = setting(False, "on one GPU, record the step as a CUDA graph and replay it")
-    threads: int = setting(AUTO, "CPU threads (default: one for each physical core)", 1, 1025)
+    threads: int = setting(AUTO, "CPU threads (default: one per physical core; 1 for a tiny step)", 1, 1025)
     eval_every: int = setting(500, "steps between validations", 1)
     save_every: float = setting(300.0, "seconds between checkpoints", 0)
     track: Literal["tensorboard", "wandb"] | None = setting(None, "also send the log to this tracker")
@@ -179,8 +180,8 @@ Config.copied_recipe = property(lambda config: config.recipe)  # type: ignore[at
 LAYER_SETTINGS = """arch head_dim kv_ratio qk_norm key_shift value_embedding bigram_rows tie mamba expand state_size
 grow_state zoh""".split()
 # These affect the result only through rounding, so they are not part of a run's identity.
-EXECUTION_SETTINGS = """device micro_batch fsdp recompute compile cuda_graph threads eval_every save_every track out
-allow_code_change""".split()
+EXECUTION_SETTINGS = """device micro_batch fsdp shard_count recompute compile cuda_graph threads eval_every
+save_every track out allow_code_change""".split()
 
 
 def format_flag(name: str) -> str:

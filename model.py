@@ -137,7 +137,7 @@ class Model(nn.Module):
 
     def autocast(self) -> torch.autocast:
         enabled = self.config.dtype == "bfloat16"
-        return torch.autocast(self.embedding.weight.device.type, torch.bfloat16, enabled, cache_enabled=False)
+        return torch.autocast(self.head.weight.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
 
 def build_embedding(row_count: int, width: int) -> nn.Embedding:
@@ -149,13 +149,15 @@ def hash_bigrams(tokens: Tensor, cache: dict | None) -> Tensor:
     previous = layers.shift_right(tokens)
     if cache is not None:
         previous[:, 0] = cache.get("last_token", 0)
-        cache["last_token"] = tokens[:, -1]
+        cache["last_token"] = tokens[:, -1].clone()  # the caller may reuse its tensor
     return (tokens.long() * 1_000_003 + previous) * 48_271 % (2**31 - 1)
 
 
 def to_autocast_dtype(x: Tensor) -> Tensor:
     """Cast once here. Otherwise autocast would cast x again for each projection."""
-    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+    if x.is_meta or not torch.is_autocast_enabled(x.device.type):
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type))
 
 
 def get_block_letters(config: Config) -> str:

@@ -16,6 +16,7 @@ parser.add_settings()  # a flag for each field of Config
 if __name__ == "__main__":
     flags = parser.parse_flags()  # before importing torch, so that --help and invalid flags return immediately
 
+import gc
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -36,7 +37,7 @@ from training.device import tune_allocator
 from training.hessian import compute_sampled_label_gradients
 from training.metrics import Metrics
 from training.resume import build_requested_config
-from training.run import Run, finish_run, open_run
+from training.run import Run, finish_run, halve_micro_batch, open_run
 from training.setup import build_model_and_optimizers, evaluation_mode
 from training.source_hash import Source
 
@@ -137,8 +138,14 @@ def train(
     """Start, resume or look up a run: train(arch="MH", width=64), or train(Config(…)). Returns its result.json."""
     config, origin = build_requested_config(config, settings, extend, init_from)
     with open_run(config, origin, SOURCE, quiet, keep_checkpoint) as run:
-        if not run.result:
-            train_loop(run)
+        while not run.result:
+            try:
+                train_loop(run)
+            except torch.OutOfMemoryError as error:
+                if config.micro_batch or not halve_micro_batch(run, error):
+                    raise
+            if not run.result:
+                gc.collect()  # frees the model and the activations of the failed attempt
     return run.result
 
 

@@ -5,13 +5,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from benchmarks.timing import Candidate, Rows, measure_seconds
+from benchmarks.steps import build_step
+from benchmarks.timing import Candidate, Rows, Workload, measure_seconds
 from config import Config
+from training.device import use_threads
 from training.import_graph import ROOT
+from training.resolve import resolve_config
 
 SMALL_RUN = "--arch MH --width 64 --depth 2 --batch-size 8 --steps 600"
 
@@ -50,23 +53,22 @@ def build_startup_rows(config: Config) -> Rows:
 
 
 def build_contention_rows(config: Config) -> Rows:
-    """The default thread count against one thread, while other processes use the CPU."""
+    """A step on the default threads and on one, first on an idle machine and then beside a busy process."""
 
-    def run_with_load(busy_count: int, run_count: int, flags: str) -> None:
-        with ExitStack() as stack:
-            for _ in range(busy_count):
-                busy_process = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
-                stack.callback(busy_process.kill)
-            runs = [stack.enter_context(start_command(config, "train.py", flags)) for _ in range(run_count)]
-            for process, _ in runs:
-                wait_for_success(process)
+    def build_candidate(thread_count: int) -> Candidate:
+        def set_up() -> Workload:
+            return use_threads(thread_count)(build_step(config, 5, threads=thread_count)())
 
-    def build_candidate(load: tuple[int, int], flags: str) -> Candidate:
-        return lambda: partial(run_with_load, *load, f"{SMALL_RUN} {flags}")
+        return set_up
 
-    for title, load in {"alone": (0, 1), "with one busy process": (1, 1), "two concurrently": (0, 2)}.items():
-        candidates = {"ours": build_candidate(load, ""), "ours, --threads 1": build_candidate(load, "--threads 1")}
-        yield f"train.py, {title}", candidates
+    default_count = resolve_config(config).threads
+    candidates = {"ours": build_candidate(default_count), "ours, --threads 1": build_candidate(1)}
+    yield f"5 steps, {config.arch}, idle machine", candidates
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy_process:
+        try:
+            yield f"5 steps, {config.arch}, beside a busy process", candidates
+        finally:
+            busy_process.kill()
 
 
 def format_size_flags(config: Config) -> str:

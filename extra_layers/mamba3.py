@@ -109,7 +109,7 @@ def trapezoid(q: Tensor, k: Tensor, u: Tensor, delta: Tensor, A: Tensor, blend: 
 
 @run_once
 def verify_trapezoid() -> bool:
-    q, k, u = make_input(3, 1, LENGTH, 2, 4, dtype=torch.float64)
-    delta, A, blend = make_input(3, 1, LENGTH, 2, dtype=torch.float64)
-    inputs = q, k, u, delta.square(), -A.square() / 16, blend.sigmoid(), make_input(2, dtype=torch.float64)
+    q, k, u = make_input(3, 1, LENGTH, 2, 4)
+    delta, A, blend = make_input(3, 1, LENGTH, 2)
+    inputs = q, k, u, delta.square(), -A.square() / 16, blend.sigmoid(), make_input(2)
     return matches_definition("trapezoid", trapezoid, plain_trapezoid, inputs)

@@ -13,6 +13,13 @@ from torch import Tensor
 from transformers import Cache, DynamicLayer
 
 
+class LayerStates(dict):
+    """Under a `device_map`, accelerate copies a dict argument, which would discard updates, unless it has `to`."""
+
+    def to(self, *args: Any, **kwargs: Any) -> "LayerStates":
+        return self  # each layer's state is already on that layer's device
+
+
 class Group(NamedTuple):
     rows: list[int]  # indices into the batch, in increasing order
     states: dict  # the `cache` argument of `Model.compute_hidden`
@@ -38,7 +45,7 @@ class GroupedCacheLayer(DynamicLayer):
     def advance(self, batch_size: int, length: int, mask: Tensor | None) -> None:
         """Count `length` new tokens, and split each group whose rows differ in `mask`, (batch_size, length)."""
         if not self.groups:
-            self.groups = [Group(list(range(batch_size)), {})]
+            self.groups = [Group(list(range(batch_size)), LayerStates())]
             self.batch_size = batch_size
         if batch_size != self.batch_size:
             raise ValueError(f"the input has batch size {batch_size}, but the cache has {self.batch_size}")
@@ -98,7 +105,7 @@ def split_group(group: Group, mask: Tensor) -> list[Group]:
 def select_rows(state: Any, indices: list[int]) -> Any:
     """A copy of a nested `state`, in which each tensor is indexed along its batch dimension."""
     if isinstance(state, dict):
-        return {key: select_rows(value, indices) for key, value in state.items()}
+        return type(state)({key: select_rows(value, indices) for key, value in state.items()})
     if isinstance(state, tuple | list):
         return type(state)(select_rows(value, indices) for value in state)
     return state[indices] if isinstance(state, Tensor) else state

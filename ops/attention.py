@@ -1,16 +1,10 @@
 """Causal softmax attention. q, k and v are (batch, length, heads, head_dim)."""
 
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ops.layout import has_kernel
-from ops.operator import define_operator
-from ops.verify import make_input, matches_definition, run_once
-
-MAX_KERNEL_LENGTH = 1024  # above this a head exceeds the CPU's cache, and torch's flash kernel is faster
+MIN_BLOCK_SIZE = 1024  # queries
 
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
@@ -29,14 +23,8 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) 
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
-    """On a CPU, our kernel where it applies. Otherwise the definition, for which torch has GPU kernels."""
-    batch, length, heads, head_dim = q.shape
-    kv_heads = k.shape[2]
-    has_supported_shapes = k.shape == v.shape == (batch, length, kv_heads, head_dim) and heads % kv_heads == 0
-    is_supported = q.is_cpu and has_kernel(q, k, v) and has_supported_shapes
-    if is_supported and length <= min(window, MAX_KERNEL_LENGTH) and verify_kernel(q.dtype, window):
-        return attention_op(q, k, v, float(scale))
-    block_size = max(window, MAX_KERNEL_LENGTH)
+    length = q.shape[1]
+    block_size = max(window, MIN_BLOCK_SIZE)
     if length <= block_size:
         return plain_attention(q, k, v, scale, window)
 
@@ -46,25 +34,3 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int)
         keys = slice(max(0, past_count + start - window), past_count + start + block_size)
         outputs.append(plain_attention(q[:, start : start + block_size], k[:, keys], v[:, keys], scale, window))
     return torch.cat(outputs, 1)
-
-
-@run_once
-def verify_kernel(dtype: torch.dtype, window: int) -> bool:
-    inputs = make_input(3, 1, max(2, min(window, MAX_KERNEL_LENGTH)), 2, 8, dtype=dtype)
-    definition = partial(plain_attention, scale=0.3, window=max(2, window))
-    return matches_definition("causal_attention", lambda *qkv: attention_op(*qkv, 0.3), definition, inputs.unbind())
-
-
-def run_forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> list[Tensor]:
-    from ops.cpu import attention as kernel
-
-    return [kernel.forward(q, k, v, scale)]
-
-
-def run_backward(q: Tensor, k: Tensor, v: Tensor, scale: float, dy: Tensor) -> list[Tensor]:
-    from ops.cpu import attention as kernel
-
-    return kernel.backward(q, k, v, scale, dy)
-
-
-attention_op = define_operator("attention", run_forward, run_backward)

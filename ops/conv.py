@@ -25,17 +25,15 @@ def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     taps = weight.shape[-1]
     check_shapes(x, (channels, taps), weight=weight)
     check_shapes(x, (channels,), bias=bias)
-    if has_kernel(x) and taps <= TAPS and verify_kernel(x.device, x.dtype, channels):
+    if has_kernel(x) and taps <= TAPS and verify_kernel(x.device, x.dtype, channels + -channels % TILE):
         return run_kernel(x, weight, bias)
     return plain_conv(x, weight, bias)[0]
 
 
 @run_once
 def verify_kernel(device: torch.device, dtype: torch.dtype, channels: int) -> bool:
-    x = make_input(1, LENGTH, channels, device=device, dtype=dtype)
-    weight = make_input(channels, TAPS, device=device)
-    bias = make_input(channels, device=device)
-    return matches_definition("causal_conv1d", run_kernel, plain_conv, (x, weight, bias))
+    inputs = make_input(1, LENGTH, channels), make_input(channels, TAPS), make_input(channels)
+    return matches_definition("causal_conv1d", run_kernel, plain_conv, inputs, device, dtype, torch.float32)
 
 
 def run_kernel(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from ops.linear_attention import compute_pairwise_decay, merge_chunks, split_chu
 from ops.operator import define_operator
 from ops.state_passing import pass_states
 from ops.tiles import CHUNK
-from ops.verify import LENGTH, make_input, matches_definition, run_once
+from ops.verify import CPU, LENGTH, make_input, matches_definition, run_once
 
 
 def l2_normalize(x: Tensor) -> Tensor:
@@ -52,11 +52,12 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tens
 
 @run_once
 def verify_implementation(dtype: torch.dtype, use_kernel: bool) -> bool:
-    q, k, v = make_input(3, 1, 2 * LENGTH, 2, 8, dtype=dtype)
-    g, beta = make_input(2, 1, 2 * LENGTH, 2, dtype=torch.float32 if use_kernel else dtype)
+    q, k, v = make_input(3, 1, 2 * LENGTH, 2, 8)
+    g, beta = make_input(2, 1, 2 * LENGTH, 2)
     inputs = q, k, v, -g.square() / 16, beta.sigmoid()
-    implementation = run_cpu_kernel if use_kernel else chunked_delta_rule
-    return matches_definition("delta_rule", implementation, plain_delta_rule, inputs)
+    if use_kernel:
+        return matches_definition("delta_rule", run_cpu_kernel, plain_delta_rule, inputs, CPU, dtype, torch.float32)
+    return matches_definition("delta_rule", chunked_delta_rule, plain_delta_rule, inputs)
 
 
 def chunked_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:

@@ -21,7 +21,8 @@ def has_kernel(first: Tensor, *others: Tensor | None) -> bool:
     dtypes = [torch.float32, torch.bfloat16]
     if first.is_cuda:
         dtypes.append(torch.float16)
-    return first.device.type in KERNEL_DEVICES and all(x is None or x.dtype in dtypes for x in (first, *others))
+    is_supported_device = first.is_meta or first.device.type in KERNEL_DEVICES
+    return is_supported_device and all(x is None or x.dtype in dtypes for x in (first, *others))
 
 
 def import_scan_kernels(x: Tensor) -> Any:

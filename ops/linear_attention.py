@@ -15,6 +15,9 @@ from ops.layout import upcast_to_float32
 from ops.state_passing import pass_states
 from ops.verify import LENGTH, make_input, matches_definition, run_once
 
+CPU_CHUNK_SIZE = 32
+GPU_CHUNK_SIZE = 64
+
 
 def plain_linear_attention(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, h: Tensor | None = None
@@ -38,8 +41,8 @@ def linear_attention(q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> Tensor:
 
 @run_once
 def verify_chunked_form(has_scalar_decay: bool) -> bool:
-    q, k, v = make_input(3, 1, 2 * LENGTH, 2, 8, dtype=torch.float64)
-    g = -make_input(1, 2 * LENGTH, 2, 1 if has_scalar_decay else 8, dtype=torch.float64).square() / 16
+    q, k, v = make_input(3, 1, 2 * LENGTH, 2, 8)
+    g = -make_input(1, 2 * LENGTH, 2, 1 if has_scalar_decay else 8).square() / 16
     return matches_definition("linear_attention", chunked_linear_attention, plain_linear_attention, (q, k, v, g))
 
 
@@ -57,7 +60,7 @@ def chunked_linear_attention(q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> Tens
 
 def split_chunks(*tensors: Tensor) -> list[Tensor]:
     """(batch, length, heads, ·) to (batch, chunks, heads, chunk_size, ·), zero-padded to whole chunks."""
-    chunk_size = 64 if tensors[0].is_cuda else 32
+    chunk_size = CPU_CHUNK_SIZE if tensors[0].is_cpu else GPU_CHUNK_SIZE
     padding = -tensors[0].shape[1] % chunk_size
     padded = [F.pad(x, (0, 0, 0, 0, 0, padding)) if padding else x for x in tensors]
     return [x.unflatten(1, (-1, chunk_size)).transpose(2, 3) for x in padded]

@@ -11,8 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ops.layout import has_kernel, upcast_to_float32
+from ops.layout import check_shapes, has_kernel, upcast_to_float32
 from ops.tiles import TILE
+
+IGNORE_INDEX = -100
 
 
 def get_max_chunk_logits(device: torch.device, dtype: torch.dtype, vocab_size: int) -> int:
@@ -25,7 +27,11 @@ def get_max_chunk_logits(device: torch.device, dtype: torch.dtype, vocab_size: i
 
 
 def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """The mean of cross_entropy(hidden @ weight.T, targets), with the matmuls in hidden's dtype."""
+    """The mean of cross_entropy(hidden @ weight.T, targets), with the matmuls in hidden's dtype.
+
+    As in F.cross_entropy, a target of -100 is ignored, and any other that is not a row of `weight` is an error.
+    """
+    check_shapes(hidden, hidden.shape[:-1], targets=targets)
     return LinearCrossEntropy.apply(hidden.flatten(0, -2), weight, targets.flatten(), torch.is_grad_enabled())
 
 
@@ -33,6 +39,10 @@ class LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, needs_gradients: bool) -> Tensor:
         vocab_size = len(weight)
+        is_ignored = targets == IGNORE_INDEX
+        target_count = len(targets) - is_ignored.sum()
+        targets = targets.masked_fill(is_ignored, 0).long()
+        hidden = hidden.masked_fill(is_ignored[:, None], 0)  # such a row adds nothing to the weight's gradient
         weight = pad_vocabulary(weight, hidden.dtype)
         max_logit_count = get_max_chunk_logits(hidden.device, hidden.dtype, len(weight))
         chunk_count = math.ceil(len(hidden) * len(weight) / max_logit_count)
@@ -45,18 +55,18 @@ class LinearCrossEntropy(torch.autograd.Function):
             rows = slice(start, start + chunk_size)
             logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
             logits[:, vocab_size:] = -torch.inf
-            losses.append(cross_entropy_(logits, targets[rows]))  # `logits` now holds their gradient
+            losses.append(cross_entropy_(logits, targets[rows], vocab_size))  # `logits` now holds their gradient
             if needs_gradients:
                 torch.mm(logits, weight, out=dhidden[rows])
                 dweight = accumulate_product(dweight, logits.T, hidden[rows])
         if dweight is not None:
-            ctx.save_for_backward(dhidden, dweight[:vocab_size])
-        return torch.cat(losses).mean()
+            ctx.save_for_backward(dhidden.masked_fill_(is_ignored[:, None], 0), dweight[:vocab_size], target_count)
+        return torch.cat(losses).masked_fill_(is_ignored, 0).sum() / target_count
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        dhidden, dweight = ctx.saved_tensors
-        scale = dloss.view(1, 1) / len(dhidden)  # two-dimensional, so that type promotion gives float32
+        dhidden, dweight, target_count = ctx.saved_tensors
+        scale = dloss.view(1, 1) / target_count.clamp(min=1)  # two-dimensional, so that type promotion gives float32
         return dhidden * scale, dweight * scale, None, None
 
 
@@ -78,12 +88,11 @@ def pad_vocabulary(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return padded
 
 
-def cross_entropy_(logits: Tensor, targets: Tensor) -> Tensor:
+def cross_entropy_(logits: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
     """Return each token's loss, and overwrite the logits with their gradient."""
-    rows = torch.arange(len(logits), device=logits.device)
-    target_logits = logits[rows, targets]
-    losses = softmax_(logits) - target_logits
-    logits[rows, targets] = torch.expm1(-losses).to(logits.dtype)  # p - 1, rounded only once
+    target_logits = logits[:, :vocab_size].gather(1, targets[:, None])  # unlike indexing, it rejects a negative target
+    losses = softmax_(logits) - target_logits[:, 0]
+    logits.scatter_(1, targets[:, None], torch.expm1(-losses)[:, None].to(logits.dtype))  # p - 1, rounded only once
     return losses
 
 

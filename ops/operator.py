@@ -69,6 +69,8 @@ def define_operator(
             return compute_gradients(backward, ctx, dy)
 
     def call_operator(*inputs: Any) -> Tensor:
-        return forward_op(*inputs)[0] if torch.compiler.is_compiling() else EagerFunction.apply(*inputs)
+        if torch.compiler.is_compiling() or inputs[0].is_meta:
+            return forward_op(*inputs)[0]
+        return EagerFunction.apply(*inputs)
 
     return call_operator

@@ -53,19 +53,20 @@ def selective_scan(
     check_shapes(u, (batch, length, state_size), B=B, C=C)
     check_shapes(u, (channels, state_size), A=A)
     check_shapes(u, (channels,), D=D, dt_bias=dt_bias)
-    if has_kernel(u, dt, z) and verify_kernel(u.device, u.dtype, channels, zoh):
+    if has_kernel(u, dt, z) and verify_kernel(u.device, u.dtype, channels + -channels % TILE, zoh):
         return run_kernel(u, dt, A, B, C, D, z, dt_bias, zoh)
     return plain_scan(u, dt, A, B, C, D, z, dt_bias, zoh)[0]
 
 
 @run_once
 def verify_kernel(device: torch.device, dtype: torch.dtype, channels: int, zoh: bool) -> bool:
-    u, dt, z = make_input(3, 1, LENGTH, channels, device=device, dtype=dtype)
-    B, C = make_input(2, 1, LENGTH, 4, device=device, dtype=dtype)
-    D, dt_bias = make_input(2, channels, device=device)
-    A = -make_input(channels, 4, device=device).square()
-    inputs = u, dt, A, B, C, D, z, dt_bias
-    return matches_definition("selective_scan", partial(run_kernel, zoh=zoh), partial(plain_scan, zoh=zoh), inputs)
+    u, dt, z = make_input(3, 1, LENGTH, channels)
+    B, C = make_input(2, 1, LENGTH, 4)
+    D, dt_bias = make_input(2, channels)
+    inputs = u, dt, -make_input(channels, 4).square(), B, C, D, z, dt_bias
+    kernel = partial(run_kernel, zoh=zoh)
+    definition = partial(plain_scan, zoh=zoh)
+    return matches_definition("selective_scan", kernel, definition, inputs, device, dtype, torch.float32)
 
 
 def run_kernel(

@@ -1,6 +1,5 @@
 """Mamba-2's scan (SSD): the selective scan with one dt, A, D and dt_bias per head instead of per channel."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -28,16 +27,16 @@ def expand_heads(
 def ssd(u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor, dt_bias: Tensor) -> Tensor:
     inputs = u, dt, A, B, C, D, z, dt_bias
     use_scan = u.is_cpu and has_kernel(u) and B.shape[2] <= MAX_SCAN_STATE_SIZE
-    if not verify_implementation(u.dtype if use_scan else torch.float64, use_scan):
+    if not verify_implementation(use_scan):
         return plain_ssd(*inputs)[0]
     return scanned_ssd(*inputs) if use_scan else chunked_ssd(*inputs)
 
 
 @run_once
-def verify_implementation(dtype: torch.dtype, use_scan: bool) -> bool:
-    u, z = make_input(2, 1, 2 * LENGTH, 16, dtype=dtype)
-    dt, B, C = make_input(3, 1, 2 * LENGTH, 4, dtype=dtype)
-    A, D, dt_bias = make_input(3, 4, dtype=torch.float32 if use_scan else dtype)
+def verify_implementation(use_scan: bool) -> bool:
+    u, z = make_input(2, 1, 2 * LENGTH, 16)
+    dt, B, C = make_input(3, 1, 2 * LENGTH, 4)
+    A, D, dt_bias = make_input(3, 4)
     inputs = u, dt, -A.square() / 16, B, C, D, z, dt_bias
     return matches_definition("ssd", scanned_ssd if use_scan else chunked_ssd, plain_ssd, inputs)
 

@@ -1,7 +1,9 @@
-"""Compare a fast implementation with its definition on a small input, once per process, before its first use.
+"""Two checks of a fast implementation against its definition, on a small input, before its first use.
 
-If they differ, the definition was edited or the kernel is miscompiled. The caller then uses the definition.
-A kernel is checked on its device and in its dtype. A chunked form in plain torch is checked on the CPU in float64.
+1. Was the definition edited? They are compared at the implementation's highest precision, with a narrow tolerance.
+2. Is the kernel right on this device? They are compared in the run's dtype, with a wide tolerance for its rounding.
+
+If either check fails, a message is printed and the caller uses the definition.
 """
 
 import sys
@@ -10,13 +12,13 @@ from functools import wraps
 from typing import Any
 
 import torch
-from torch import Tensor
-
-from ops.layout import upcast_to_float32
+from torch import Tensor, nn
 
 LENGTH = 36  # of the test sequences: two whole chunks of the scan, and a partial one
-# The largest relative error. Both results are rounded to the kernel's dtype first.
-TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 4e-3}
+# The largest relative error of an output or a gradient. A correct kernel's is under a quarter of it.
+EDIT_TOLERANCES = {torch.float64: 1e-11, torch.float32: 1e-5}
+KERNEL_TOLERANCE = 3e-2
+CPU = torch.device("cpu")
 
 
 def run_once(check: Callable[..., bool]) -> Callable[..., bool]:
@@ -42,36 +44,73 @@ def run_once(check: Callable[..., bool]) -> Callable[..., bool]:
     return call_check
 
 
-def make_input(*shape: int, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Tensor:
-    """Normal samples with 2% of outliers, so that an edit such as a clamp changes the result."""
-    values = torch.randn(shape, device="cpu")
-    is_outlier = torch.rand(shape, device="cpu") < 0.02
-    return torch.where(is_outlier, 8 * values, values).to(device, dtype)
+def make_input(*shape: int) -> Tensor:
+    """Normal samples in float64, with 2% of outliers, so that an edit such as a clamp changes the result."""
+    values = torch.randn(shape, dtype=torch.float64, device=CPU)
+    is_outlier = torch.rand(shape, device=CPU) < 0.02
+    return torch.where(is_outlier, 8 * values, values)
 
 
-def matches_definition(name: str, kernel: Callable, definition: Callable, inputs: Sequence[Tensor]) -> bool:
-    """Whether the outputs agree and, if autograd is enabled, all gradients too. Prints a warning if not."""
-    # Replace the caller's saved-tensor hooks: activation checkpointing must not record these tensors.
-    no_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
-    with no_hooks, torch.autocast(inputs[0].device.type, enabled=False):
-        actual = compute_results(kernel, inputs)
-        expected = compute_results(definition, [upcast_to_float32(x) if x.is_floating_point() else x for x in inputs])
-    errors = [(upcast_to_float32(a) - b.to(a.dtype)).norm() / b.norm() for a, b in zip(actual, expected, strict=True)]
-    error = torch.stack(errors).max().item()
-    if error <= TOLERANCES[inputs[0].dtype]:
+def matches_definition(
+    name: str,
+    kernel: Callable,
+    definition: Callable,
+    inputs: Sequence[Tensor],
+    device: torch.device = CPU,
+    dtype: torch.dtype = torch.float64,
+    highest_dtype: torch.dtype = torch.float64,
+) -> bool:
+    """Whether `kernel` passes both checks. The run uses `device` and `dtype`; `highest_dtype` is the kernel's."""
+    if device.type == "meta" and highest_dtype != torch.float64:  # a memory estimate compiles no kernel
         return True
-    message = f"the {name} kernel differs from its definition (relative error {error:.2g})"
-    print(f"{message}: using the definition, which is slower", file=sys.stderr)
+    try:
+        compute_results(definition, inputs)
+    except Exception as error:
+        return report_fallback(f"the definition of {name} was edited (the test input raises {error!r})")
+
+    # A pass on the GPU saves compiling the CPU's kernel. A failure there may be the GPU's, so the CPU decides.
+    tolerance = EDIT_TOLERANCES[highest_dtype]
+    first_device = device if highest_dtype == torch.float32 else CPU
+    error_size = measure_error(kernel, definition, inputs, first_device, highest_dtype)
+    if not error_size <= tolerance and first_device != CPU:
+        error_size = measure_error(kernel, definition, inputs, CPU, highest_dtype)
+    if not error_size <= tolerance:
+        return report_fallback(f"the definition of {name} was edited (its kernel differs by {error_size:.2g})")
+
+    if device.type == "meta" or dtype == torch.float64:
+        return True
+    error_size = measure_error(kernel, definition, inputs, device, dtype)
+    if not error_size <= KERNEL_TOLERANCE:
+        return report_fallback(f"the kernel of {name} is wrong on {device} in {dtype} (it differs by {error_size:.2g})")
+    return True
+
+
+def report_fallback(reason: str) -> bool:
+    print(f"{reason}: using the definition, which takes more time and memory", file=sys.stderr)
     return False
 
 
+def measure_error(
+    kernel: Callable, definition: Callable, inputs: Sequence[Tensor], device: torch.device, dtype: torch.dtype
+) -> float:
+    """The kernel's largest relative error, against the definition in float64 on the same rounded inputs."""
+    weight_dtype = torch.promote_types(dtype, torch.float32)
+    kernel_inputs = [x.to(device, dtype if x.ndim > 2 else weight_dtype) for x in inputs]
+    actual = compute_results(kernel, kernel_inputs)
+    expected = compute_results(definition, [x.cpu().double() for x in kernel_inputs])
+    errors = [(a.cpu() - b).norm() / b.norm() for a, b in zip(actual, expected, strict=True)]
+    return torch.stack(errors).max().item()
+
+
 def compute_results(function: Callable, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The output and, if autograd is enabled, the gradient of each floating-point input."""
-    leaves = [x.detach().requires_grad_(torch.is_grad_enabled() and x.is_floating_point()) for x in inputs]
-    y = function(*leaves)
-    y = y[0] if isinstance(y, tuple) else y  # a recurrence also returns its final state
-    if not torch.is_grad_enabled():
-        return [y]
-    dy = torch.arange(y.numel(), device=y.device).view(y.shape) % 7 - 2.5  # exact in every dtype
-    differentiable = [x for x in leaves if x.requires_grad]
-    return [y.detach(), *torch.autograd.grad(y, differentiable, dy.to(y.dtype), materialize_grads=True)]
+    """The output and, if autograd is enabled, the gradient of each input."""
+    leaves = [nn.Parameter(x.detach(), torch.is_grad_enabled()) for x in inputs]
+    # Replace the caller's saved-tensor hooks: activation checkpointing must not record these tensors.
+    no_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with no_hooks, torch.autocast(leaves[0].device.type, enabled=False):
+        y = function(*leaves)
+        y = y[0] if isinstance(y, tuple) else y  # a recurrence also returns its final state
+        if not torch.is_grad_enabled():
+            return [y]
+        dy = torch.arange(y.numel(), device=y.device).view(y.shape) % 7 - 2.5  # exact in every dtype
+        return [y.detach(), *torch.autograd.grad(y, leaves, dy.to(y.dtype), materialize_grads=True)]

@@ -18,6 +18,10 @@ from typing import Any, NoReturn
 
 from config import RECIPES, Config, UserError, format_flag, parse_annotation
 
+# By default OpenMP's idle threads spin, which makes a step many times slower while another process needs a core.
+# OpenMP reads this when torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 
 class StoreOnce(argparse.Action):
     """Reject a repeated flag. By default, argparse keeps only the last value."""

@@ -1,8 +1,13 @@
 """The stored formats. Records from earlier releases are upgraded here on reading, so no other module handles them."""
 
+import hashlib
+import io
+import pickle
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from config import Config, UserError
 from support.files import hash_repr, read_json
@@ -83,3 +88,47 @@ def get_format_1_sweep_id(configs: list[Config]) -> str:
 
 def get_format_1_probe_id(window: list[int] | None, data_hashes: dict[Config, str]) -> str:
     return hash_repr([window, *(format_run_name(config) + data_hash for config, data_hash in data_hashes.items())])
+
+
+class IndexUnpickler(pickle.Unpickler):
+    """Reads a pickle as plain data: every class and function that it names becomes `Fields`."""
+
+    class Fields:
+        def __init__(self, *arguments: Any):
+            self.arguments = arguments
+
+        def __setstate__(self, state: Any) -> None:
+            self.state = state
+
+    def find_class(self, module: str, name: str) -> type:
+        return self.Fields
+
+
+def upgrade_checkpoint(checkpoint: dict, path: Path, verify_checksums: bool) -> dict:
+    """Format 3 has its shards in the layout of torch.distributed.checkpoint, whose own reader unpickles an index."""
+    if "shard_checksums" not in checkpoint:
+        return checkpoint
+    import torch
+
+    directory = path.with_name(checkpoint["shards"])
+    for name, checksum in checkpoint["shard_checksums"].items() if verify_checksums else ():
+        with open(directory / name, "rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != checksum:
+                raise ValueError(f"the checksum of {directory.name}/{name} does not match")
+    index = IndexUnpickler(io.BytesIO((directory / ".metadata").read_bytes())).load()
+    locations: dict = defaultdict(dict)  # a tensor's name → each shard's offsets → its file and byte range
+    for key, value in index.state["storage_data"].items():
+        shard_path = directory / Path(value.state["relative_path"]).name
+        if shard_path.stat().st_size < value.state["offset"] + value.state["length"]:
+            raise ValueError(f"{directory.name}/{shard_path.name} is truncated")
+        locations[key.state["fqn"]][key.state["offset"].arguments] = shard_path, value.state
+
+    def read_shards(name: str) -> list:
+        shards = []
+        for _, (shard_path, location) in sorted(locations[name].items()):
+            with open(shard_path, "rb") as file:
+                file.seek(location["offset"])
+                shards.append(torch.load(io.BytesIO(file.read(location["length"])), "cpu", weights_only=True))
+        return shards
+
+    return checkpoint | {"read_shards": read_shards}

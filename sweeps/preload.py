@@ -4,7 +4,7 @@ import torch._dynamo.config  # noqa: F401  # torch's optimizers import Dynamo on
 from numba.core.registry import cpu_target
 
 import train
-from ops.cpu import attention, delta_rule, scan, softmax  # noqa: F401
+from ops.cpu import delta_rule, scan, softmax  # noqa: F401
 from sweeps import report  # noqa: F401  # a worker imports its parent's main script, and with it this module
 
 cpu_target.target_context.refresh()  # Numba otherwise does this on its first call, in every worker

@@ -128,7 +128,8 @@ def open_scheduler(
     """On Ctrl-C or SIGTERM, each running worker saves its checkpoint before this exits."""
     task = manifest.task
     device = select_device(configs[0].device)
-    run_bytes = max(task.estimate_memory(replace(config, device=device)) for config in configs)
+    models = {replace(config, device=device, lr=1.0, seed=0, out=None) for config in configs}
+    run_bytes = max(map(task.estimate_memory, models))
     pool = WorkerPool(task.train, plan_workers(device, worker_count, max_concurrent_runs, run_bytes))
     scheduler = Scheduler(pool, manifest, grid.get_varied_settings(configs) or ["lr"], distributed.get_rank() > 0)
     with handle_stop_signals(signal.default_int_handler):

@@ -10,7 +10,7 @@ import train
 from config import LAYER_SETTINGS, Config
 from training.device import select_device
 from training.flops import count_run_flops
-from training.memory import MAX_CPU_ACTIVATION_BYTES, estimate_memory
+from training.memory import MAX_CPU_ACTIVATION_BYTES, estimate_model_bytes, measure_sequence_bytes
 from training.model_checks import require_causal_model
 from training.resolve import fill_derived_settings
 from training.run import load_run_corpus
@@ -35,11 +35,10 @@ class Task(NamedTuple):
 
 
 def estimate_run_memory(config: Config) -> float:
-    fixed_bytes, sequence_bytes = estimate_memory(config)
-    activation_bytes = sequence_bytes * config.batch_size
+    activation_bytes = measure_sequence_bytes(config) * config.batch_size
     if config.device == "cpu":
         activation_bytes = min(activation_bytes, MAX_CPU_ACTIVATION_BYTES)
-    return fixed_bytes + activation_bytes
+    return estimate_model_bytes(config) + activation_bytes
 
 
 def require_causal_models(configs: list[Config]) -> None:

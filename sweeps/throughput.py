@@ -20,7 +20,7 @@ from sweeps.shapes import Shape, build_run, iterate_shapes
 from training import distributed, gpus
 from training.device import describe_hardware, select_device, use_threads
 from training.flops import count_token_flops
-from training.memory import estimate_memory, get_device_memory
+from training.memory import estimate_model_bytes, get_device_memory
 from training.resolve import resolve_config
 from training.setup import build_model_and_optimizers
 
@@ -55,7 +55,7 @@ def find_typical_shape(config: Config, flops: float, fixed_names: set[str]) -> S
     device = select_device(config.device)
     typical = None
     for shape in iterate_shapes(config, fixed_names):
-        if sum(estimate_memory(replace(shape.config, device=device))) > 0.8 * get_device_memory(device):
+        if estimate_model_bytes(replace(shape.config, device=device)) > 0.7 * get_device_memory(device):
             break
         typical = shape
         if shape.get_tokens_per_parameter(flops) <= INITIAL_TOKENS_PER_PARAMETER:

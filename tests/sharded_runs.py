@@ -14,6 +14,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import torch
 
 import data
+import layers
 import optim
 import train
 from config import Config, UserError
@@ -62,11 +63,40 @@ def train_with_fault(settings, fault):
             Path(f"{settings['out']}-{RANK}.txt").write_text(str(error))
 
 
+def train_and_record_dtypes(settings):
+    """The dtype in which each type of module gets its weight in training."""
+    dtypes = {}
+
+    def record_dtype(module, inputs, output):
+        if module.training and type(module) in (layers.Linear, layers.RMSNorm):
+            dtypes[type(module).__name__] = str(module.weight.dtype)
+        if module.training and type(module) is torch.nn.Embedding:
+            dtypes["Embedding"] = str(output.dtype)
+
+    with torch.nn.modules.module.register_module_forward_hook(record_dtype):
+        train.train(**settings, quiet=True)
+    Path(f"{settings['out']}-{RANK}.json").write_text(json.dumps(dtypes))
+
+
+def train_with_little_memory(settings):
+    def split_batch(rows, size, *arguments, original=distributed.split_batch):
+        if size == 4:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return original(rows, size, *arguments)
+
+    with mock.patch("training.distributed.split_batch", split_batch):
+        train.train(**settings, quiet=True)
+
+
 if __name__ == "__main__":
     for job, settings in json.loads(Path(sys.argv[1]).read_text()):
         if job == "train":
             train.train(**settings, quiet=True)
         elif job == "gradients":
             torch.save(compute_first_gradients(settings), f"{settings['out']}-{RANK}.pt")
+        elif job == "gather dtypes":
+            train_and_record_dtypes(settings)
+        elif job == "out of memory":
+            train_with_little_memory(settings)
         else:
             train_with_fault(settings, job)

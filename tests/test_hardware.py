@@ -3,9 +3,9 @@
 import errno
 import os
 import runpy
+import subprocess
 import sys
 import warnings
-from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock, call
 
@@ -21,9 +21,8 @@ from sweeps.task import estimate_run_memory
 from train import train
 from training import device, distributed, resources
 from training.device import query_nvidia_smi
-from training.memory import GiB, estimate_memory
+from training.memory import GiB
 from training.resolve import resolve_config
-from training.setup import build_meta_model, count_parameters
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="mocks a Linux machine")
 
@@ -55,6 +54,7 @@ def mock_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(total_memory=80 * GiB))
     monkeypatch.setattr(layout, "KERNEL_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr("training.memory.measure_sequence_bytes", lambda config, device: 2**20)
 
 
 def mock_build_tools(monkeypatch, tmp_path, missing_dependency=None):
@@ -192,13 +192,6 @@ def test_narrow_runs_share_a_gpu_and_wide_runs_do_not(mock_gpus, monkeypatch):
     assert plan_workers("cuda", None, 99, narrow) == ["7"] * 2
 
 
-def test_memory_estimate_counts_the_ddp_buckets(monkeypatch):
-    config = replace(resolve_long_run(), micro_batch=1)
-    single_process_bytes, _ = estimate_memory(config)
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    assert estimate_memory(config, 2)[0] - single_process_bytes == 4 * count_parameters(build_meta_model(config))
-
-
 @linux_only
 @pytest.mark.parametrize("error_number", [errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK])
 def test_file_system_without_flock_raises_user_error(tmp_path, monkeypatch, error_number):
@@ -220,3 +213,26 @@ def test_nccl_is_bound_to_the_gpu_of_the_model(monkeypatch, variables, gpu_index
         assert torch.cuda.set_device.mock_calls == [call(gpu)]
         assert dist.new_group.mock_calls == [call(backend="nccl", device_id=gpu)]
         assert dist.init_process_group.call_args.kwargs["timeout"].days >= 1
+
+
+def test_failed_connection_names_the_interface_variable(monkeypatch):
+    set_environment(monkeypatch, WORLD_SIZE=2)
+    monkeypatch.setattr(
+        distributed.dist, "init_process_group", Mock(side_effect=RuntimeError("connectFullMesh failed"))
+    )
+    with pytest.raises(UserError, match="connectFullMesh.*GLOO_SOCKET_IFNAME"), distributed.init_process_group("cpu"):
+        pass
+
+
+def test_tiny_step_defaults_to_one_thread(monkeypatch):
+    monkeypatch.setattr(device, "TORCH_THREAD_COUNT", 2)
+    assert resolve_long_run(threads=None).threads == 1
+    assert resolve_long_run(threads=None, batch_size=1024).threads == 2
+
+
+@linux_only
+def test_command_makes_openmp_threads_sleep_when_idle():
+    environment = {name: x for name, x in os.environ.items() if name != "OMP_WAIT_POLICY"}
+    environment |= {"OMP_DISPLAY_ENV": "verbose"}
+    result = subprocess.run([sys.executable, "-c", "import train"], cwd=ROOT, env=environment, capture_output=True)
+    assert b"GOMP_SPINCOUNT = '0'" in result.stderr

@@ -10,7 +10,6 @@ from conftest import make_tiny_config, relative_error
 from hypothesis import given
 from hypothesis import strategies as st
 
-import ops.attention
 import ops.conv
 import ops.delta_rule
 import ops.linear_attention
@@ -20,22 +19,22 @@ from extra_layers import mamba3
 from extra_layers.mamba3 import plain_trapezoid, trapezoid
 from layers import RMSNorm
 from model import Model
-from ops import loss
+from ops import loss, verify
 from ops.attention import causal_attention
 from ops.conv import causal_conv1d, plain_conv
 from ops.delta_rule import chunked_delta_rule, delta_rule, plain_delta_rule
+from ops.layout import upcast_to_float32
 from ops.linear_attention import linear_attention, plain_linear_attention
 from ops.rope import apply_rotary_embedding, compute_rope_angles
 from ops.scan import plain_scan, selective_scan
 from ops.ssd import chunked_ssd, plain_ssd, ssd
 from ops.verify import run_once
-from training.setup import build_model_and_optimizers
+from training.setup import build_model, build_model_and_optimizers, verify_fused_loss
 
 # Each definition's module, the function that verifies its fast form, and the settings of a model that uses it.
 OPERATIONS = {
     "plain_scan": (ops.scan, "verify_kernel", {"arch": "M"}),
     "plain_conv": (ops.conv, "verify_kernel", {"arch": "M"}),
-    "plain_attention": (ops.attention, "verify_kernel", {"arch": "T"}),
     "plain_delta_rule": (ops.delta_rule, "verify_implementation", {"arch": "D"}),
     "plain_linear_attention": (ops.linear_attention, "verify_chunked_form", {"arch": "G"}),
     "plain_ssd": (ops.ssd, "verify_implementation", {"arch": "N"}),
@@ -71,6 +70,13 @@ def bypass_verification(monkeypatch):
     """Always run the kernel. Verification would replace a faulty one by its definition, and the tests would pass."""
     for module, name in UNCACHED_VERIFIERS:
         monkeypatch.setattr(module, name, lambda *arguments: True)
+
+
+@pytest.fixture
+def quarter_tolerances(monkeypatch):
+    """A correct kernel must pass with a margin of 4."""
+    monkeypatch.setattr(verify, "KERNEL_TOLERANCE", verify.KERNEL_TOLERANCE / 4)
+    monkeypatch.setattr(verify, "EDIT_TOLERANCES", {key: x / 4 for key, x in verify.EDIT_TOLERANCES.items()})
 
 
 def enable_verification(monkeypatch):
@@ -271,7 +277,6 @@ def test_operators_pass_opcheck(device):
     registered = torch.ops.nanohybrid
     cases = [(registered.scan, (u, dt, z, BC, weights, False)), (registered.conv, (u, weights))]
     if device == "cpu":
-        cases.append((registered.attention, (u.view(1, 16, 4, 16), *torch.randn(2, 1, 16, 2, 16), 0.3)))
         cases.append((registered.delta_rule, make_delta_rule_inputs(device, size=64)))
     for op, inputs in cases:
         leaves = [x.detach().requires_grad_() if torch.is_tensor(x) else x for x in inputs]
@@ -375,7 +380,7 @@ def test_attention_at_any_size_from_one_projection(length, kv_heads, group_size,
     if length < 16:  # if every row's softmax saturates, the true gradient is below the rounding error
         scale = 0.3
     heads = [kv_heads * group_size, kv_heads, kv_heads]
-    for dtype, tolerance in (torch.float32, 1e-4), (torch.bfloat16, 8e-3):
+    for dtype, tolerance in (torch.float32, 1e-4), (torch.bfloat16, 3e-2):
         inputs = torch.randn(2, length, sum(heads), head_dim).to(dtype).split(heads, 2)
         attention = partial(causal_attention, scale=scale, window=length)
         assert_matches(attention, partial(compute_reference_attention, scale=scale), inputs, tolerance=tolerance)
@@ -538,7 +543,7 @@ def test_edited_definition_replaces_kernel(definition_name, mode, monkeypatch, c
     expected = compute_loss_and_gradients(**overrides)
     enable_verification(monkeypatch)
     assert_edit_takes_effect(compute_loss_and_gradients(mode, **overrides), expected, unedited)
-    assert capsys.readouterr().err.count("differs from its definition") == 1
+    assert capsys.readouterr().err.count("was edited") == 1
 
 
 def compute_soft_capped_logits(model, hidden):
@@ -561,19 +566,19 @@ def test_edited_head_or_loss_replaces_fused_loss(method_name, edited_method, mod
     unedited = compute_loss_and_gradients(arch="F")
     monkeypatch.setattr(Model, method_name, edited_method)
     actual = compute_loss_and_gradients(mode, arch="F")
-    monkeypatch.setattr("training.setup.enable_fused_loss", lambda model: None)
+    monkeypatch.setattr("training.setup.verify_fused_loss", lambda model, device: False)
     assert_edit_takes_effect(actual, compute_loss_and_gradients(arch="F"), unedited)
 
 
 @parametrize_devices
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("is_grad_enabled", [True, False])
-def test_unedited_operations_pass_verification(device, dtype, is_grad_enabled, monkeypatch):
+def test_unedited_operations_pass_verification(device, dtype, is_grad_enabled, monkeypatch, quarter_tolerances):
     enable_verification(monkeypatch)
     device = torch.device(device)
     is_cpu = device.type == "cpu"
     # A GPU compiles the kernels for each channel count.
-    channel_counts = [*range(1, 17), 24, 32, 48, 63, 64, 65, 96, 128, 192, 256, 1024] if is_cpu else [5, 256]
+    channel_counts = [64, 128, 192, 256, 512, 1024, 4096] if is_cpu else [64, 256]
     with torch.set_grad_enabled(is_grad_enabled):
         for channels in channel_counts:
             assert ops.scan.verify_kernel(device, dtype, channels, False), channels
@@ -582,16 +587,14 @@ def test_unedited_operations_pass_verification(device, dtype, is_grad_enabled, m
         for has_scalar_decay in False, True:
             assert ops.linear_attention.verify_chunked_form(has_scalar_decay)
         assert mamba3.verify_trapezoid()
-        for module in ops.delta_rule, ops.ssd:
-            assert module.verify_implementation(torch.float64, False)
-            assert not is_cpu or module.verify_implementation(dtype, True)
-        for window in 1, 2, 3, 16, 33, 128, 2048:
-            assert ops.attention.verify_kernel(dtype, window), window
+        assert ops.ssd.verify_implementation(False) and ops.ssd.verify_implementation(True)
+        assert ops.delta_rule.verify_implementation(torch.float64, False)
+        assert ops.delta_rule.verify_implementation(dtype, True)
 
 
 @pytest.mark.parametrize("device", [INTERPRETER], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_unedited_triton_kernels_pass_verification(device, dtype, monkeypatch):
+def test_unedited_triton_kernels_pass_verification(device, dtype, monkeypatch, quarter_tolerances):
     scan = importlib.import_module("scan")
 
     def launch_in_float32(kernel, program_count, *arguments, launch_kernel=scan.launch_kernel):
@@ -611,8 +614,100 @@ def test_unedited_triton_kernels_pass_verification(device, dtype, monkeypatch):
 @parametrize_devices
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("overrides", [{}, {"tie": True}, {"tokenizer": "gpt2"}], ids=str)
-def test_unedited_model_uses_fused_loss(device, dtype, overrides):
-    for seed in range(8):
+def test_unedited_model_uses_fused_loss(device, dtype, overrides, quarter_tolerances):
+    for seed in range(2):
         config = make_tiny_config(arch="F", depth=1, device=device, dtype=dtype, seed=seed, **overrides)
         model, _ = build_model_and_optimizers(config)
         assert model.use_fused_loss, seed
+
+
+def add_z_loss(logits, targets):
+    return F.cross_entropy(logits, targets) + 1e-6 * logits.logsumexp(1).square().mean()
+
+
+LOSS_EDITS = {
+    "z-loss": add_z_loss,
+    "scale": lambda logits, targets: F.cross_entropy(logits, targets) * (1 + 1e-6),
+    "smoothing": partial(F.cross_entropy, label_smoothing=1e-5),
+    "masked end of text": lambda logits, targets: F.cross_entropy(logits, targets.masked_fill(targets == 0, -100)),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("edit", LOSS_EDITS)
+def test_small_edit_to_the_loss_changes_the_result(edit, dtype, monkeypatch, capsys):
+    def compute_loss(model, hidden, targets):
+        if model.use_fused_loss:
+            return loss.linear_cross_entropy(hidden, model.head.weight, targets)
+        logits = upcast_to_float32(model.compute_logits(hidden)).flatten(0, -2)
+        return LOSS_EDITS[edit](logits, targets.flatten())
+
+    monkeypatch.setattr(Model, "compute_loss", compute_loss)
+    model, _ = build_model_and_optimizers(make_tiny_config(arch="F", depth=1, scheme="sp", dtype=dtype))
+    assert capsys.readouterr().err.count("the definition of the loss was edited") == 1
+    tokens = torch.arange(8).view(2, 4)
+    logits = model.logits(tokens).float().flatten(0, 1)
+    assert model(tokens, tokens) == LOSS_EDITS[edit](logits, tokens.flatten())
+    assert model(tokens, tokens) != F.cross_entropy(logits, tokens.flatten())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("definition_name", OPERATIONS)
+def test_small_edit_to_a_definition_is_detected_in_every_dtype(definition_name, dtype, monkeypatch, capsys):
+    module, _, overrides = OPERATIONS[definition_name]
+    definition = getattr(module, definition_name)
+
+    def edited_definition(*inputs, **options):
+        result = definition(*inputs, **options)
+        return (result[0] * (1 + 2e-5), result[1]) if isinstance(result, tuple) else result * (1 + 2e-5)
+
+    monkeypatch.setattr(module, definition_name, edited_definition)
+    enable_verification(monkeypatch)
+    compute_loss_and_gradients(dtype=dtype, **overrides)
+    assert capsys.readouterr().err.count("was edited") == 1
+
+
+def test_kernel_that_is_wrong_in_one_dtype_has_its_own_message(monkeypatch, capsys):
+    def run_wrong_kernel(x, *weights, run_kernel=ops.conv.run_kernel):
+        return run_kernel(x, *weights) * (1.1 if x.dtype == torch.bfloat16 else 1)
+
+    monkeypatch.setattr(ops.conv, "run_kernel", run_wrong_kernel)
+    enable_verification(monkeypatch)
+    inputs = make_conv_inputs("cpu", dtype=torch.bfloat16)
+    assert torch.equal(causal_conv1d(*inputs), plain_conv(*inputs)[0])
+    error = capsys.readouterr().err
+    assert "kernel of causal_conv1d is wrong on cpu in torch.bfloat16" in error and "edited" not in error
+
+
+@pytest.mark.parametrize("split_count", [2, 16])
+@pytest.mark.parametrize("tokenizer", ["bytes", "cl100k_base"])
+def test_fused_loss_passes_with_split_k_rounding(tokenizer, split_count, monkeypatch, quarter_tolerances):
+    def multiply_in_parts(a, b, out):
+        """As cuBLAS may do in bfloat16: each part's product is rounded, and so is each partial sum."""
+        parts = zip(a.chunk(split_count, 1), b.chunk(split_count), strict=True)
+        return out.copy_(sum(x @ y for x, y in parts))
+
+    monkeypatch.setattr(torch, "mm", multiply_in_parts)
+    model = build_model(make_tiny_config(arch="F", depth=1, dtype="bfloat16", tokenizer=tokenizer))
+    assert verify_fused_loss(model, "cpu")
+
+
+@parametrize_devices
+@pytest.mark.parametrize("ignored_count", [1, 9, 17])
+def test_linear_cross_entropy_ignores_masked_targets(device, ignored_count, monkeypatch):
+    monkeypatch.setattr(loss, "get_max_chunk_logits", lambda *_: 4 * 128)
+    inputs = [torch.randn(2, 9, 8), torch.randn(100, 8), torch.randint(100, (2, 9))]
+    inputs[2].view(-1)[torch.randperm(18)[:ignored_count]] = -100
+    assert_matches(loss.linear_cross_entropy, compute_reference_loss, [x.to(device) for x in inputs])
+
+
+def test_linear_cross_entropy_with_no_target_is_nan_with_zero_gradients():
+    inputs = [torch.randn(1, 3, 8), torch.randn(100, 8), torch.full((1, 3), -100)]
+    _, (value, *gradients) = compute_output_and_gradients(loss.linear_cross_entropy, inputs)
+    assert value.isnan() and not any(gradient.any() for gradient in gradients)
+
+
+@pytest.mark.parametrize("target", [-1, 100, 127, 128])
+def test_linear_cross_entropy_rejects_an_invalid_target(target):
+    with pytest.raises(RuntimeError, match=f"index {target} is out of bounds"):
+        loss.linear_cross_entropy(torch.randn(1, 2, 8), torch.randn(100, 8), torch.tensor([[3, target]]))

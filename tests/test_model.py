@@ -14,8 +14,8 @@ from extra_layers.deltanet import GatedDeltaNet
 from extra_layers.mamba3 import Mamba3
 from interop import hf_conversion
 from layers import Context, Mamba1
-from model import BLOCKS, get_block_letters, get_expand_factors, hash_bigrams
-from training.setup import build_model, build_model_and_optimizers, configure_compiler, count_parameters
+from model import BLOCKS, Model, get_block_letters, get_expand_factors, hash_bigrams
+from training.setup import build_meta_model, build_model_and_optimizers, configure_compiler, count_parameters
 
 # The hybrid study's sizes: (depth, width) → millions of parameters.
 PARAMETER_COUNTS = {
@@ -41,12 +41,12 @@ def fail_on_kernel_mismatch(capsys):
 @pytest.mark.parametrize("arch", PARAMETER_COUNTS)
 def test_parameter_counts_match_hybrid_study(arch):
     for (depth, width), millions in PARAMETER_COUNTS[arch].items():
-        model = build_model(Config(arch=arch, depth=depth, width=width, data="wikitext103"))
+        model = build_meta_model(Config(arch=arch, depth=depth, width=width, data="wikitext103"))
         assert round(count_parameters(model) / 1e6, 1) == millions, (depth, width)
 
 
 def test_parameter_counts_with_neox_tokenizer_and_of_one_mamba_layer():
-    assert round(count_parameters(build_model(Config(width=1024, tokenizer="gpt-neox"))) / 1e6, 1) == 312.5
+    assert round(count_parameters(build_meta_model(Config(width=1024, tokenizer="gpt-neox"))) / 1e6, 1) == 312.5
     counts = [count_parameters(Mamba1(Config(width=512, expand=factor))) for factor in (1, 2, 4)]
     assert counts == [847_360, 1_694_720, 3_389_440]
 
@@ -64,7 +64,7 @@ def test_named_layouts_and_expand_patterns():
     for name, factors in patterns.items():
         config = Config(arch="M", depth=6, expand=name, grow_state=True)
         assert get_expand_factors(config) == factors
-        shapes = [block.stages[0][0].A_log.shape for block in build_model(config).blocks]
+        shapes = [block.stages[0][0].A_log.shape for block in build_meta_model(config).blocks]
         assert shapes == [(256 * factor, 16 * factor) for factor in factors]
 
 
@@ -96,7 +96,7 @@ def test_named_layouts_and_expand_patterns():
 def test_invalid_settings_raise_user_error(overrides, message):
     with pytest.raises(UserError, match=message):
         config = Config(**overrides)
-        param.rules(build_model(config), config)
+        param.rules(build_meta_model(config), config)
 
 
 def test_replacing_the_recipe_raises_user_error():
@@ -108,7 +108,7 @@ def test_replacing_the_recipe_raises_user_error():
 def build_random_model(config):
     """Adds noise to every parameter, so that swapping any two of them changes the output."""
     torch.manual_seed(0)
-    model = build_model(config, "cpu")
+    model = Model(config, 256)
     param.initialise(model, config)
     for tensor in model.parameters():
         tensor.data += 0.05 * torch.randn_like(tensor)
@@ -117,10 +117,10 @@ def build_random_model(config):
 
 def test_baseline_parameter_counts_match_published_models():
     pythia = Config(arch="P", width=1024, depth=24, tokenizer="gpt-neox")
-    assert count_parameters(build_model(pythia)) == 405_334_016
+    assert count_parameters(build_meta_model(pythia)) == 405_334_016
     # Mamba-370M pads its vocabulary to 50,280, and ours is padded to Pythia's 50,304.
     mamba = Config(arch="M", width=1024, depth=48, tokenizer="gpt-neox", tie=True)
-    assert count_parameters(build_model(mamba)) - 24 * 1024 == 371_516_416
+    assert count_parameters(build_meta_model(mamba)) - 24 * 1024 == 371_516_416
 
 
 @pytest.mark.parametrize(
@@ -299,3 +299,12 @@ def test_fast_attention_matches_its_equations_in_float64():
     torch.testing.assert_close(model.logits(tokens[None])[0], expected)
     cache = {}
     torch.testing.assert_close(torch.cat([model.logits(token[None, None], cache)[0] for token in tokens]), expected)
+
+
+def test_cache_holds_no_view_of_the_input():
+    model = build_random_model(make_tiny_config(recipe="fast"))
+    tokens = torch.randint(256, (1, 8))
+    buffer = torch.empty(1, 1, dtype=torch.long)
+    cache = {}
+    cached_logits = torch.cat([model.logits(buffer.copy_(token), cache) for token in tokens.split(1, 1)], 1)
+    assert relative_error(cached_logits, model.logits(tokens).double()) < 1e-5

@@ -217,3 +217,13 @@ def test_export_of_version_0_2_loads(model, original, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"computes": {"layers": [0.5]}}))
     sequences, logits = generate_logits(load_export(tmp_path), TOKENS)
     assert_close(logits, original.logits(sequences)[:, 39:-1])
+
+
+def test_generation_is_unchanged_when_blocks_are_offloaded(model, directory, tmp_path):
+    device_map = {name: "cpu" for name, _ in model.model.named_children() if name != "blocks"}
+    device_map |= {f"blocks.{index}": "disk" if index % 2 else "cpu" for index in range(len(model.model.blocks))}
+    device_map = {f"model.{name}": device for name, device in device_map.items()}
+    offloaded = load_export(directory, device_map=device_map, offload_folder=tmp_path)
+    options = dict(max_new_tokens=8, do_sample=False, output_logits=True, return_dict_in_generate=True)
+    actual, expected = (torch.stack(x.generate(TOKENS[:, :5], **options).logits) for x in (offloaded, model))
+    assert_close(actual, expected)

@@ -3,9 +3,7 @@
 import os
 import sys
 import time
-import zipfile
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +13,17 @@ from torch.optim import Optimizer
 
 from config import UserError
 from model import Model
-from support.files import open_atomic
 from support.formats import FORMAT
 from support.identity import config_from_record
 from support.rng import fork_rngs, get_rng_state, seed_rngs, set_rng_state
 from training import distributed
+from training.checkpoint_files import load_tensor, read_checkpoint, write_checkpoint
 from training.device import select_device, select_dtype
 from training.metrics import Metrics
 from training.model_checks import use_float32
 from training.run import Run
-from training.run_directory import BRANCH_NAME, CHECKPOINT_NAME, read_result, read_trained_record, remove_unused_shards
-from training.setup import build_model, enable_fused_loss, evaluation_mode
+from training.run_directory import BRANCH_NAME, CHECKPOINT_NAME, read_result, read_trained_record
+from training.setup import build_model, evaluation_mode, verify_fused_loss
 
 REFERENCE_LENGTH = 128  # tokens
 
@@ -57,64 +55,29 @@ def save_checkpoint(path: Path, model: Model, optimizers: list[Optimizer], metri
         "rng": rng_states,
         "reference": {"tokens": tokens, "logits": compute_reference_logits(model, tokens)},
     }
-    if model.config.fsdp:
-        from training import shard_files
-
-        checkpoint = shard_files.write_shards(path.parent, checkpoint)
-
-    def write_checkpoint() -> None:
-        try:
-            with open_atomic(path) as file:
-                torch.save(checkpoint | metrics.state_dict(), file)
-        except (OSError, RuntimeError) as error:
-            cause: BaseException = error
-            while cause.__context__ and not isinstance(cause, OSError):  # torch wraps the OSError
-                cause = cause.__context__
-            raise UserError(f"cannot write {path} ({cause}); any earlier checkpoint is intact") from None
-        finally:
-            remove_unused_shards(path.parent)
-
-    distributed.broadcast_from_rank0(write_checkpoint)
+    write_checkpoint(path, checkpoint | metrics.state_dict(), model.config.shard_count)
 
 
 def compute_reference_logits(model: Model, tokens: Tensor) -> Tensor:
     """The first 32 logits at each position, in eval mode and in float32."""
+    if model.config.fsdp:  # FSDP may gather the weights in bfloat16
+        from training import sharding
+
+        with fork_rngs(model.config.device):
+            copy = build_model(replace(model.config, compile=False))
+        sharding.link_weights(copy, model)
+        model = copy
     with evaluation_mode(model), use_float32(model):
         seed_rngs(0, model.config.device)
-        logits = distributed.call_with_weights(model, partial(model.logits, tokens.to(model.config.device)))
-        return logits[..., :32].to("cpu", copy=True)
-
-
-def read_checkpoint(path: Path, verify_checksums: bool = True) -> dict:
-    """The file is memory-mapped, so a tensor takes memory only when it is used."""
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
-            if verify_checksums and archive.testzip():
-                raise ValueError("a checksum does not match")
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        if verify_checksums and "shards" in checkpoint:
-            from training import shard_files
-
-            shard_files.verify_shards(path.with_name(checkpoint["shards"]), checkpoint["shard_checksums"])
-        return {key: checkpoint[key] for key in ("model", "optimizer", "step")} | checkpoint
-    except Exception as error:
-        reason = " ".join(str(error).split())[:120]
-        raise UserError(f"{path} is corrupt ({reason}): restore it, or delete it to restart the run") from None
+        return model.logits(tokens.to(model.config.device))[..., :32].to("cpu", copy=True)
 
 
 def load_weights(path: Path, checkpoint: dict, model: Model, assign: bool = False) -> None:
     """With `assign`, the model takes the checkpoint's tensors instead of copying them."""
-    weights = checkpoint["model"]
-    current = model.state_dict()
-    if "shards" in checkpoint:
-        from training import shard_files
-
-        weights = {name: current.get(name) for name in weights}  # so that load_state_dict compares the names
-        shard_files.read_shards(
-            path.with_name(checkpoint["shards"]), {k: x for k, x in weights.items() if k in current}
-        )
-    elif model.config.fsdp:
-        weights = {name: copy_like(x, current[name]) if name in current else x for name, x in weights.items()}
+    weights = dict(checkpoint["model"])
+    for name, tensor in model.state_dict().items():
+        if name in weights and (weights[name] is None or distributed.is_sharded(tensor)):
+            weights[name] = load_tensor(checkpoint, name, weights[name], tensor)
     try:
         model.load_state_dict(weights, assign=assign)
     except RuntimeError as error:
@@ -122,28 +85,13 @@ def load_weights(path: Path, checkpoint: dict, model: Model, assign: bool = Fals
         raise UserError(f"the state_dict in {path} does not match the model: {reason}") from None
 
 
-def copy_like(tensor: Tensor, reference: Tensor) -> Tensor:
-    """A copy on the device of `reference`. If that is sharded, only this rank's slice is copied."""
-    if not hasattr(reference, "device_mesh"):
-        return tensor.to(reference.device, copy=True)
-    from training import sharding
-
-    return sharding.shard_like(tensor, reference)
-
-
-def load_optimizer_state(path: Path, checkpoint: dict, model: Model, optimizers: list[Optimizer]) -> None:
+def load_optimizer_state(checkpoint: dict, model: Model, optimizers: list[Optimizer]) -> None:
     names = {tensor: name for name, tensor in model.named_parameters()}
-    sharded_states = {}
     for optimizer in optimizers:
         for tensor in (tensor for group in optimizer.param_groups for tensor in group["params"]):
-            for key, x in checkpoint["optimizer"].get(names[tensor], {}).items():
-                state = optimizer.state[tensor][key] = torch.zeros_like(tensor) if x is None else copy_like(x, tensor)
-                if x is None:
-                    sharded_states[f"{names[tensor]}/{key}"] = state
-    if sharded_states:
-        from training import shard_files
-
-        shard_files.read_shards(path.with_name(checkpoint["shards"]), sharded_states)
+            for key, stored in checkpoint["optimizer"].get(names[tensor], {}).items():
+                state = load_tensor(checkpoint, f"{names[tensor]}/{key}", stored, tensor)
+                optimizer.state[tensor][key] = state.clone()  # so that the file can be closed
 
 
 def check_reference_output(path: Path, checkpoint: dict, model: Model) -> None:
@@ -180,7 +128,7 @@ def restore_run(run: Run, model: Model, optimizers: list[Optimizer]) -> dict:
         check_reference_output(path, checkpoint, model)
         return {}
 
-    load_optimizer_state(path, checkpoint, model, optimizers)
+    load_optimizer_state(checkpoint, model, optimizers)
     if distributed.get_rank() < len(checkpoint.get("rng", [])):  # a new rank keeps its initial state
         set_rng_state(checkpoint["rng"][distributed.get_rank()], run.config.device)
     return {key: checkpoint[key] for key in ("log", "speeds", "seconds") if key in checkpoint}
@@ -197,9 +145,8 @@ def load_model(run: str | os.PathLike, **settings: Any) -> Model:
     if config.dtype == "auto":
         config = replace(config, dtype=select_dtype(config.device))
 
-    with fork_rngs("cpu"):
-        seed_rngs(record["seed"], "cpu")  # so that a random buffer outside the state_dict gets its training values
-        model = build_model(config, "cpu")
+    with fork_rngs(config.device):  # seeded as in training, so a buffer outside the state_dict gets the same values
+        model = build_model(config)
     path = directory / CHECKPOINT_NAME
     checkpoint = read_checkpoint(path)
     load_weights(path, checkpoint, model, assign=True)
@@ -207,8 +154,7 @@ def load_model(run: str | os.PathLike, **settings: Any) -> Model:
         model.head.weight = model.embedding.weight
     model.to(config.device).requires_grad_(False).eval()
     check_reference_output(path, checkpoint, model)
-    with torch.no_grad():
-        enable_fused_loss(model)
+    model.use_fused_loss = verify_fused_loss(model, config.device)
     if not read_result(directory):
         step = checkpoint["step"]
         print(f"{directory} has not finished: these are its weights at step {step} of {config.steps}", file=sys.stderr)

@@ -43,21 +43,30 @@ def get_local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or get_rank())
 
 
+def set_local_gpu() -> torch.device:
+    gpu_count = torch.cuda.device_count()
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpu_count:
+        raise UserError(f"--nproc-per-node {get_local_world_size()} exceeds this node's {gpu_count} GPUs")
+    gpu = torch.device("cuda", get_local_rank() % gpu_count)
+    torch.cuda.set_device(gpu)
+    return gpu
+
+
 @contextmanager
 def init_process_group(device: str) -> Iterator[None]:
     global tensor_group
     if get_world_size() == 1:
         yield
         return
-    gpu = None
-    if device == "cuda":
-        gpu_count = torch.cuda.device_count()
-        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpu_count:
-            raise UserError(f"--nproc-per-node {get_local_world_size()} exceeds this node's {gpu_count} GPUs")
-        gpu = torch.device("cuda", get_local_rank() % gpu_count)
-        torch.cuda.set_device(gpu)
+    gpu = set_local_gpu() if device == "cuda" else None
     if not dist.is_initialized():  # once per process: a second rendezvous would read the first one's addresses
-        dist.init_process_group("gloo", timeout=PROCESS_GROUP_TIMEOUT)
+        try:
+            dist.init_process_group("gloo", timeout=PROCESS_GROUP_TIMEOUT)
+        except RuntimeError as error:
+            raise UserError(
+                f"the processes cannot connect ({error}). If a node's host name resolves to a loopback address, "
+                "set GLOO_SOCKET_IFNAME to its network interface, such as eth0"
+            ) from None
     tensor_group = create_tensor_group(gpu)
     atexit.unregister(dist.destroy_process_group)  # after an exception, it could block on the other ranks
     yield
@@ -77,20 +86,26 @@ def wrap_ddp(model: nn.Module) -> nn.Module:
 
 
 def maybe_no_sync(model: Any, sync: bool) -> AbstractContextManager:
-    """Under FSDP every micro-batch is reduced, because an unreduced gradient is not sharded."""
+    """FSDP reduces every micro-batch within a copy of the model, because an unreduced gradient is not sharded."""
+    if hasattr(model, "set_requires_all_reduce"):  # between the copies
+        model.set_requires_all_reduce(sync)
     return model.no_sync() if isinstance(model, DistributedDataParallel) and not sync else nullcontext()
 
 
-def split_batch(rows: Tensor, size: int, global_row_count: int, is_sharded: bool) -> list[tuple[Tensor, float]]:
+def split_batch(rows: Tensor, size: int, global_row_count: int, fsdp: bool) -> list[tuple[Tensor, float]]:
     """This rank's micro-batches, each with its fraction of the global batch."""
     micro_batches = [(x, len(x) / global_row_count) for x in rows.split(size) if len(x)]
-    if is_sharded and len(micro_batches) < math.ceil(math.ceil(global_row_count / get_world_size()) / size):
+    if fsdp and len(micro_batches) < math.ceil(math.ceil(global_row_count / get_world_size()) / size):
         micro_batches.append((rows.new_zeros(1, rows.shape[1]), 0.0))  # under FSDP, every rank must join every pass
     return micro_batches
 
 
+def is_sharded(x: Any) -> bool:
+    return hasattr(x, "device_mesh")  # importing DTensor takes half a second
+
+
 def to_plain_tensor(x: Any) -> Tensor:
-    return x.full_tensor() if hasattr(x, "full_tensor") else x
+    return x.full_tensor() if is_sharded(x) else x
 
 
 def call_with_weights(model: Any, function: Callable[[], Tensor]) -> Tensor:
@@ -136,3 +151,13 @@ def broadcast_from_rank0(function: Callable[[], Any]) -> Any:
     if isinstance(message[0], Exception):
         raise message[0]
     return message[0]
+
+
+def is_same_on_all_ranks(value: Any) -> bool:
+    """False also if another rank does not call this within a minute, as when it is waiting in a collective."""
+    if get_world_size() > 1:
+        try:
+            dist.monitored_barrier(timeout=timedelta(minutes=1))
+        except RuntimeError:
+            return False
+    return all(other == value for other in all_gather_objects(value))

@@ -12,7 +12,7 @@ from support.formatting import format_count, format_table
 from training import distributed, gpus
 from training.device import describe_hardware, select_device
 from training.flops import count_run_flops
-from training.memory import GiB, estimate_memory, get_device_memory, plan_memory
+from training.memory import GiB, get_device_memory, plan_memory
 from training.resolve import fill_derived_settings, resolve_dtype
 from training.setup import build_meta_model, count_parameters
 
@@ -89,23 +89,22 @@ def describe_memory(config: Config, gpu: gpus.GPU | None, world_size: int) -> li
     try:
         if gpu:
             config = replace(config, device="cuda", dtype="bfloat16" if config.dtype == "auto" else config.dtype)
+            node_size = min(world_size, gpus.GPUS_PER_NODE)
             device_bytes = int(gpu.memory)
             hardware = f"each of {world_size} × {gpu.name}"
         else:
             config = resolve_dtype(replace(config, device=select_device(config.device)))
             world_size = distributed.get_world_size()
+            node_size = distributed.get_local_world_size()
             device_bytes = get_device_memory(config.device)
             hardware = describe_hardware(config.device)
-        config = plan_memory(config, world_size, device_bytes)
+        config, peak_bytes = plan_memory(config, world_size, node_size, device_bytes)
     except UserError as error:
-        config = replace(config, device="cuda", dtype="bfloat16", fsdp=world_size > 1 and config.fsdp is not False)
-        return [
-            f"memory: about {sum(estimate_memory(config, world_size)) / GiB:,.2f} GiB at least. It cannot run: {error}"
-        ]
-    fixed_bytes, sequence_bytes = estimate_memory(config, world_size)
+        return [f"memory: it cannot run: {error}"]
     micro_batch_count = math.ceil(math.ceil(config.batch_size / world_size) / config.micro_batch)
+    sharding = f"FSDP over {config.shard_count} devices" if config.fsdp else "none: each device holds the whole model"
     return [
-        f"memory: about {(fixed_bytes + sequence_bytes * config.micro_batch) / GiB:,.2f} GiB on {hardware}",
-        f"sharding: {'FSDP' if config.fsdp else 'none: each device holds the whole model'}",
+        f"memory: about {peak_bytes / GiB:,.2f} GiB on {hardware}",
+        f"sharding: {sharding}",
         f"micro-batches: {micro_batch_count} per device and step, of {format_count(config.micro_batch, 'sequence')}",
     ]

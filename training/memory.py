@@ -1,68 +1,165 @@
-"""Estimating a run's memory, and from it whether to shard the model and how to split the batch."""
+"""Estimating a run's memory, and from it whether to shard the model and how to split the batch.
 
+The activations are measured: one block of each type runs forward, and the tensors that it saves are counted.
+"""
+
+import io
 import math
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+import param
 from config import AUTO, Config, UserError
+from model import Model, get_block_letters, get_expand_factors
 from ops.loss import get_max_chunk_logits
+from support.rng import fork_rngs
 from training import resources
-from training.setup import build_meta_model, count_parameters
+from training.setup import build_meta_model, count_parameters, verify_fused_loss
 
 GiB = 2**30
 MAX_CPU_ACTIVATION_BYTES = 2 * GiB  # larger micro-batches are no faster on a CPU
-MAX_UNSHARDED_FRACTION = 0.8  # of the device's memory, for the model and one sequence. Above it, the model is sharded
+MAX_MODEL_FRACTION = 0.8  # of the device's memory, for the model and one sequence. Above it, the model is sharded
+MAX_MEASURED_ELEMENTS = 2**22  # seq_len × width. A larger block is measured on the meta device
+UNFUSED_BYTES_PER_LOGIT = 24  # float32 logits, their log-softmax, another term such as a z-loss, and three gradients
+AUTOCAST_FUNCTIONS = "linear matmul __matmul__ mm bmm einsum conv1d scaled_dot_product_attention".split()
 
 
-def estimate_memory(config: Config, world_size: int = 1) -> tuple[int, int]:
-    """Per device: bytes for the weights, gradients, optimizer state and logits; and at most how many per sequence."""
+class MetaAutocast(TorchFunctionMode):
+    """Makes meta tensors save what a GPU's would. torch has neither autocast nor flash attention for them."""
+
+    def __init__(self, dtype: torch.dtype):
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_function__(self, function: Callable, types: Any, args: Sequence = (), kwargs: Any = None) -> Any:
+        if function.__name__ in AUTOCAST_FUNCTIONS:
+            args = [x.to(self.dtype) if isinstance(x, Tensor) else x for x in args]
+        if function is not F.scaled_dot_product_attention:
+            return function(*args, **kwargs or {})
+        q, k, v = args[:3]
+        placeholder = (q * q).sum() + (k * k).sum() + (v * v).sum()  # saves q, k and v
+        return placeholder.expand(*q.shape[:-1], v.shape[-1]).exp()  # saves the output
+
+
+def count_saved_bytes(model: Model, tokens: Tensor) -> int:
+    storages = set()
+
+    def record_storage(x: Tensor) -> None:
+        storages.add(x.untyped_storage())
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(record_storage, lambda x: x):
+        model.compute_hidden(tokens)
+    return sum(storage.nbytes() for storage in storages)
+
+
+def measure_block_bytes(config: Config, device: str) -> int:
+    """What a model of one block saves for the backward pass, per sequence. The meta device stands for a GPU."""
+    with fork_rngs("cpu" if device == "meta" else device):
+        with torch.device("meta" if device == "meta" else "cpu"):
+            model = Model(config, vocab_size=2)
+        if device == "meta":
+            dtype = getattr(torch, config.dtype)
+            model.autocast = partial(MetaAutocast, dtype)  # type: ignore[assignment]
+            for norm in model.get_submodule("blocks.0.norms").children():  # in place of `to_autocast_dtype`
+                norm.register_forward_hook(lambda module, inputs, output: output.to(dtype))
+        else:
+            param.initialise(model.to(device), config)
+        tokens = torch.zeros(2, config.seq_len, dtype=torch.long, device=device)
+        return count_saved_bytes(model, tokens) - count_saved_bytes(model, tokens[:1])  # the weights cancel
+
+
+def measure_sequence_bytes(config: Config, device: str = "meta") -> int:
+    """The peak memory that each sequence of a micro-batch adds."""
+    config = replace(config, dtype="float32" if config.dtype == "auto" else config.dtype)
+    block_types = list(zip(get_block_letters(config), get_expand_factors(config), strict=True))
+    block_device = device if config.seq_len * config.width <= MAX_MEASURED_ELEMENTS else "meta"
+    bytes_by_type = {}
+    for letter, expand in dict.fromkeys(block_types):
+        block_config = replace(config, arch=letter, depth=1, expand=str(expand), bigram_rows=0, recompute=False)
+        try:
+            block_bytes = measure_block_bytes(block_config, block_device)
+        except RuntimeError:  # a layer that reads its tensors' values needs a real device
+            block_bytes = measure_block_bytes(block_config, "cpu")
+        bytes_by_type[letter, expand] = block_bytes
+
+    largest_block_bytes = max(bytes_by_type.values())
+    if config.recompute:  # each block's input, and one block's activations
+        saved_bytes = 4 * config.width * config.seq_len * config.depth + largest_block_bytes
+    else:
+        saved_bytes = sum(bytes_by_type[block_type] for block_type in block_types)
     model = build_meta_model(config)
-    dtype = torch.bfloat16 if config.dtype == "bfloat16" else torch.float32
-    max_logit_count = get_max_chunk_logits(torch.device(config.device), dtype, len(model.head.weight))
-    fixed_bytes = dtype.itemsize * min(max_logit_count, config.tokens_per_step * len(model.head.weight))
-    if config.fsdp and world_size > 1:  # the head and two other units are gathered, each with a gradient and a buffer
-        unit_size = max(map(count_parameters, [model.embedding, *model.blocks]))
-        fixed_bytes += 18 * count_parameters(model) // world_size + 12 * (model.head.weight.numel() + 2 * unit_size)
-    else:  # with micro-batches, DDP holds the accumulated gradients in addition to its buckets
-        fixed_bytes += (18 if world_size == 1 else 22) * count_parameters(model)
+    with redirect_stderr(io.StringIO()):  # the message is printed when the real model is built
+        is_fused = verify_fused_loss(model, device)
+    loss_bytes = 0 if is_fused else UNFUSED_BYTES_PER_LOGIT * len(model.head.weight) * config.seq_len
+    return saved_bytes + largest_block_bytes + loss_bytes  # a block's backward pass takes as much as it saved
 
-    block_bytes = []  # per token: three copies of each matrix's input and output, and the scan's saved states
-    for block in model.blocks:
-        matrices = {name: tensor for name, tensor in block.named_parameters() if tensor.ndim == 2}
-        state_bytes = sum(x.numel() // 4 for name, x in matrices.items() if name.endswith("A_log"))
-        feature_count = sum(sum(x.shape) for name, x in matrices.items() if not name.endswith("A_log"))
-        block_bytes.append(state_bytes + 3 * dtype.itemsize * max(feature_count, config.width))
-    saved_bytes = 4 * config.width * config.depth if config.recompute else sum(block_bytes)
-    return fixed_bytes, (max(block_bytes) + saved_bytes) * config.seq_len
+
+def estimate_model_bytes(config: Config, world_size: int = 1, shard_count: int = 1) -> int:
+    """Per device: the weights, the gradients, the optimizer state, and the buffers of the fused loss."""
+    model = build_meta_model(config)
+    head = model.head.weight
+    dtype = torch.bfloat16 if config.dtype == "bfloat16" else torch.float32
+    max_logit_count = get_max_chunk_logits(torch.device(config.device), dtype, len(head))
+    loss_bytes = dtype.itemsize * min(max_logit_count, config.tokens_per_step * len(head)) + 8 * head.numel()
+    if shard_count > 1:  # the head and two other units are gathered, each with a gradient and a buffer
+        unit_size = max(map(count_parameters, [model.embedding, *model.blocks]))
+        return loss_bytes + 18 * count_parameters(model) // shard_count + 12 * (head.numel() + 2 * unit_size)
+    # With micro-batches, DDP holds the accumulated gradients in addition to its buckets.
+    return loss_bytes + (18 if world_size == 1 else 22) * count_parameters(model)
 
 
 def get_device_memory(device: str) -> int:
     return torch.cuda.get_device_properties().total_memory if device == "cuda" else resources.get_memory_limit()
 
 
-def plan_memory(config: Config, world_size: int, device_bytes: int) -> Config:
-    """Resolve `fsdp` and `micro_batch`. Raises if not even one sequence fits."""
+def select_shard_count(config: Config, world_size: int, node_size: int, max_model_bytes: float) -> int:
+    """The fewest ranks over which the model fits: one, a node's, or all. Gathering within a node is faster."""
+    if config.fsdp is False or world_size == 1:
+        return 1
+    if config.shard_count:
+        if world_size % config.shard_count:
+            raise UserError(f"--shard-count {config.shard_count} does not divide the {world_size} processes")
+        return config.shard_count
+    candidates = [1] if config.fsdp is AUTO else []
+    if node_size > 1 and world_size % node_size == 0:
+        candidates.append(node_size)
+    sizes = {count: estimate_model_bytes(config, world_size, count) for count in [*candidates, world_size]}
+    fitting_counts = [count for count, size in sizes.items() if size <= max_model_bytes]
+    return min(fitting_counts) if fitting_counts else min(sizes, key=sizes.__getitem__)
+
+
+def plan_memory(
+    config: Config, world_size: int, node_size: int, device_bytes: int, measuring_device: str = "meta"
+) -> tuple[Config, int]:
+    """`config` with `fsdp`, `shard_count` and `micro_batch`, and its peak bytes. Raises if no sequence fits."""
     if config.batch_size < world_size:
         raise UserError(f"--batch-size {config.batch_size} is less than the number of processes, {world_size}")
-    if config.fsdp is AUTO:
-        unsharded_bytes, sharded_bytes = (
-            sum(estimate_memory(replace(config, fsdp=x), world_size)) for x in (False, True)
-        )
-        config = replace(config, fsdp=unsharded_bytes > max(sharded_bytes, MAX_UNSHARDED_FRACTION * device_bytes))
-    config = replace(config, fsdp=config.fsdp and world_size > 1)
+    sequence_bytes = 0
+    if estimate_model_bytes(config, world_size, world_size) <= device_bytes:  # otherwise a block may not fit either
+        sequence_bytes = measure_sequence_bytes(config, measuring_device)
+    shard_count = select_shard_count(config, world_size, node_size, MAX_MODEL_FRACTION * device_bytes - sequence_bytes)
+    model_bytes = estimate_model_bytes(config, world_size, shard_count)
 
-    fixed_bytes, sequence_bytes = estimate_memory(config, world_size)
-    if fixed_bytes + sequence_bytes // 2 > device_bytes:
+    free_bytes = device_bytes - model_bytes
+    if free_bytes < 0.7 * sequence_bytes:  # the estimate is an upper bound
         hint = "try --recompute, or lower --seq-len"
-        if fixed_bytes > device_bytes:
+        if free_bytes < 0:
             hint = "lower --width or --depth, or shard it over more GPUs with --fsdp"
         raise UserError(
-            f"this model needs about {(fixed_bytes + sequence_bytes) / GiB:,.1f} GiB, "
+            f"this model needs about {(model_bytes + sequence_bytes) / GiB:,.1f} GiB, "
             f"and the {config.device} has {device_bytes / GiB:.1f}: {hint}"
         )
-    free_bytes = device_bytes - fixed_bytes
-    max_bytes = int(0.7 * free_bytes) if config.device == "cuda" else min(MAX_CPU_ACTIVATION_BYTES, free_bytes // 2)
+    max_bytes = int(0.8 * free_bytes) if config.device == "cuda" else min(MAX_CPU_ACTIVATION_BYTES, free_bytes // 2)
     row_count = math.ceil(config.batch_size / world_size)
     micro_batch_count = math.ceil(row_count / max(1, max_bytes // sequence_bytes))
-    return replace(config, micro_batch=min(row_count, config.micro_batch or math.ceil(row_count / micro_batch_count)))
+    micro_batch = min(row_count, config.micro_batch or math.ceil(row_count / micro_batch_count))
+    config = replace(config, fsdp=shard_count > 1, shard_count=shard_count, micro_batch=micro_batch)
+    return config, model_bytes + micro_batch * sequence_bytes

@@ -15,12 +15,14 @@ from training.device import (
     select_device,
     select_dtype,
     select_thread_count,
+    use_threads,
 )
-from training.flops import count_run_flops
+from training.flops import count_run_flops, count_step_flops
 from training.memory import get_device_memory, plan_memory
 from training.setup import build_meta_model, count_extra_embeddings, count_parameters
 
 BLOCKS_WITH_CPU_KERNELS = set("TMHNFADP")  # on a CPU, torch.compile barely speeds these up
+MIN_PARALLEL_STEP_FLOPS = 2e9  # in a smaller step, waking a thread takes as long as the work that it saves
 
 
 def resolve_config(config: Config, record: dict | None = None) -> Config:
@@ -37,13 +39,18 @@ def resolve_config(config: Config, record: dict | None = None) -> Config:
     config = resolve_dtype(config, record.get("dtype"))
     if config.threads is AUTO:
         thread_limit = select_thread_count()
-        config = replace(config, threads=min(stored.get("threads") or thread_limit, thread_limit))
+        default_count = thread_limit if count_step_flops(config) >= MIN_PARALLEL_STEP_FLOPS else 1
+        config = replace(config, threads=min(stored.get("threads") or default_count, thread_limit))
     if config.compile is AUTO:
         config = replace(config, compile=stored.get("compile", should_compile(config)) and not missing_dependency)
-    if config.fsdp in (AUTO, stored.get("fsdp", False)):  # otherwise the stored micro-batch may not fit
+    if config.fsdp in (AUTO, stored.get("fsdp")) and config.shard_count is AUTO:  # else the stored plan may not fit
         config = replace(config, micro_batch=config.micro_batch or stored.get("micro_batch", AUTO))
-        config = replace(config, fsdp=stored.get("fsdp", config.fsdp))
-    return plan_memory(config, distributed.get_world_size(), get_device_memory(config.device))
+        config = replace(config, fsdp=stored.get("fsdp", config.fsdp), shard_count=stored.get("shard_count", AUTO))
+    if config.device == "cuda" and distributed.get_world_size() > 1:
+        distributed.set_local_gpu()
+    rank_counts = distributed.get_world_size(), distributed.get_local_world_size()
+    with use_threads(config.threads):
+        return plan_memory(config, *rank_counts, get_device_memory(config.device), config.device)[0]
 
 
 def resolve_dtype(config: Config, stored_dtype: Any = None) -> Config:

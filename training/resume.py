@@ -16,7 +16,7 @@ from optim import get_cooldown_steps, get_warmup_steps
 from support import formats
 from support.files import hash_repr
 from support.identity import config_from_record, get_non_default_settings, get_run_identity, get_settings
-from training.checkpoint import read_checkpoint
+from training.checkpoint_files import read_checkpoint
 from training.resolve import fill_derived_settings
 from training.run_directory import (
     BRANCH_NAME,

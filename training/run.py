@@ -2,6 +2,7 @@
 
 import json
 import platform
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -15,10 +16,11 @@ from data import tokens
 from data.mixture import parse_mixture
 from ops.layout import KERNEL_DEVICES
 from support.directories import update_source
-from support.files import write_json, write_text
+from support.files import read_json, write_json, write_text
 from support.identity import config_from_record, describe_text, is_same_text_source
 from support.rng import fork_rngs
 from training import distributed
+from training.checkpoint_files import read_checkpoint, remove_unused_shards
 from training.device import describe_hardware, use_threads
 from training.flops import count_step_flops
 from training.model_checks import require_causal_model
@@ -28,7 +30,6 @@ from training.run_directory import (
     open_run_directory,
     read_record,
     read_result,
-    remove_unused_shards,
     write_record,
     write_result,
 )
@@ -155,6 +156,20 @@ def claim_directory(
     return directory, read_record(directory) or {}, result, messages
 
 
+def halve_micro_batch(run: Run, error: Exception) -> bool:
+    """After a GPU has run out of memory. Returns whether the run can restart, from its last checkpoint."""
+    # The ranks' collectives still match only if they all failed at the same allocation.
+    allocation = str(error).partition(". GPU")[0], traceback.format_tb(error.__traceback__)
+    if run.config.micro_batch == 1 or not distributed.is_same_on_all_ranks(allocation):
+        return False
+    run.config = replace(run.config, micro_batch=run.config.micro_batch // 2)
+    run.log(f"out of GPU memory: retrying with --micro-batch {run.config.micro_batch}")
+    if distributed.get_rank() == 0:
+        path = run.directory / "config.json"
+        write_json(path, read_json(path) | {"micro_batch": run.config.micro_batch})
+    return True
+
+
 def reuse_result(run: Run) -> None:
     """For a finished run: raise if `run.keep_checkpoint` and its checkpoint is missing, and send its log to --track."""
     if "tokens" not in run.result:  # before 0.4.0, `flops` counted only the weights
@@ -162,11 +177,14 @@ def reuse_result(run: Run) -> None:
         run.result["flops"] = count_step_flops(run.config) * run.result["steps"]
     if distributed.get_rank() > 0:
         return
-    if run.keep_checkpoint and run.result["status"] == "done" and not (run.directory / CHECKPOINT_NAME).exists():
-        raise UserError(
-            f"{run.directory} finished with val_loss {run.result['val_loss']:.4f}, but its {CHECKPOINT_NAME} is "
-            "missing: to train it again, delete the directory or choose another --out"
-        )
+    if run.keep_checkpoint and run.result["status"] == "done":
+        try:
+            read_checkpoint(run.directory / CHECKPOINT_NAME, verify_checksums=False)
+        except UserError:
+            raise UserError(
+                f"{run.directory} finished with val_loss {run.result['val_loss']:.4f}, but its {CHECKPOINT_NAME} is "
+                "missing or incomplete: to train it again, delete the directory or choose another --out"
+            ) from None
     if run.config.track:
         Tracker(run.config, run.directory, read_log(run.directory), enabled=True).close()
 

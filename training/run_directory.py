@@ -4,8 +4,6 @@ docs/reference.md describes the files.
 """
 
 import platform
-import re
-import shutil
 import subprocess
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -81,17 +79,6 @@ def write_result(directory: Path, result: dict) -> dict:
     result = result | {"date": date.today().isoformat()}
     write_json(directory / "result.json", result)
     return result
-
-
-def remove_unused_shards(directory: Path) -> None:
-    """Delete the shards that no checkpoint names: those of a replaced checkpoint, or of an interrupted save."""
-    shard_directories = [path for path in directory.glob("shards-*") if re.fullmatch("shards-[0-9a-f]{12}", path.name)]
-    checkpoint_paths = filter(Path.exists, (directory / CHECKPOINT_NAME, directory / BRANCH_NAME))
-    if shard_directories:
-        used_names = [torch.load(path, "cpu", weights_only=True, mmap=True).get("shards") for path in checkpoint_paths]
-        for path in shard_directories:
-            if path.name not in used_names:
-                shutil.rmtree(path, ignore_errors=True)
 
 
 def open_run_directory(

@@ -14,14 +14,17 @@ import param
 from config import AUTO, Config
 from data.tokens import get_vocab_size
 from model import Model
+from ops.loss import IGNORE_INDEX
 from ops.verify import make_input, matches_definition
 from optim import Muon, make_optimizers
 from support.rng import fork_rngs, seed_rngs
 from training import distributed
 
 
-def build_model(config: Config, device: str = "meta") -> Model:
-    with torch.device(device):
+def build_model(config: Config) -> Model:
+    """Uninitialized, and on the CPU, so that a seed gives the same weights on every device. Seeds the generators."""
+    seed_rngs(config.seed, config.device)
+    with torch.device("cpu"):
         return Model(config, get_vocab_size(data.get_tokenizer_name(config)))
 
 
@@ -49,16 +52,15 @@ def count_extra_embeddings(model: Model) -> int:
 
 def build_model_and_optimizers(config: Config) -> tuple[Model, list[Optimizer]]:
     """An initialized model and its optimizers, for a resolved config. Seeds the global random number generators."""
-    seed_rngs(config.seed, config.device)
-    model = build_model(config, "cpu")  # so that a seed gives the same weights on every device
+    model = build_model(config)
+    model.use_fused_loss = verify_fused_loss(model, config.device)
     if config.fsdp:
         from training import sharding  # slow to import
 
-        enable_fused_loss(model)  # it replaces the head's weight, which FSDP would not allow
         sharding.initialize_and_shard(model, config)
     else:
         param.initialise(model, config)
-        enable_fused_loss(model.to(config.device))
+        model.to(config.device)
     if distributed.get_rank() > 0:  # each rank needs its own dropout masks
         seed_rngs(config.seed + distributed.get_rank() * 2**20, config.device)
     if config.compile:
@@ -73,31 +75,36 @@ def build_model_and_optimizers(config: Config) -> tuple[Model, list[Optimizer]]:
     return model, optimizers
 
 
-def enable_fused_loss(model: Model) -> None:
-    """Compare the two branches of `Model.compute_loss`, and use the fused one unless the head or loss was edited."""
+def verify_fused_loss(model: Model, device: str) -> bool:
+    """Whether the two branches of `Model.compute_loss` agree: they do not if the head or the loss was edited."""
     head_weight = model.head.weight
+    vocab_size = len(head_weight)
+    was_training = model.training
+    was_fused = model.use_fused_loss
+    # The first and last ids include every end-of-text token, which an edit might mask.
+    targets = torch.arange(-24, 8).view(2, 16) % vocab_size
+    targets[1, -1] = IGNORE_INDEX
 
-    def compute_loss(hidden: Tensor, targets: Tensor, use_fused_loss: bool) -> Tensor:
+    def compute_loss(hidden: Tensor, weight: nn.Parameter, use_fused_loss: bool) -> Tensor:
+        model.head.weight = weight
         model.use_fused_loss = use_fused_loss
-        return model.compute_loss(hidden, targets)
+        device_targets = targets.to(hidden.device)
+        return torch.stack([model.train(mode).compute_loss(hidden, device_targets) for mode in (True, False)])
 
-    fused = partial(compute_loss, use_fused_loss=True)
-    unfused = partial(compute_loss, use_fused_loss=False)
-
-    # The real head may be zero, which would hide an edit. Small integers give logits that are exact in bfloat16.
-    device = model.config.device
-    with fork_rngs(device):
+    # The real head may be zero, which would hide an edit. In bfloat16 these inputs round to small integers,
+    # so the logits are exact.
+    with fork_rngs("cpu"):
+        seed_rngs(0, "cpu")
+        hidden = (2 * make_input(2, 16, 8)).round().clamp(-15, 15) + 1e-6 * make_input(2, 16, 8)
+        weight = torch.randint(-2, 3, (vocab_size, 8)).double()
+        fused = partial(compute_loss, use_fused_loss=True)
+        unfused = partial(compute_loss, use_fused_loss=False)
         dtype = getattr(torch, model.config.dtype)
-        hidden = (2 * make_input(32, 8, device=device)).round().clamp(-15, 15).to(dtype)
-        targets = torch.randint(len(head_weight), (32,), device=device)
-        model.head.weight = nn.Parameter(
-            torch.randint(-2, 3, (len(head_weight), 8), dtype=head_weight.dtype, device=device)
-        )
-        try:
-            model.use_fused_loss = matches_definition("linear_cross_entropy", fused, unfused, (hidden, targets))
-        except RuntimeError:  # an edited head that needs the real width
-            model.use_fused_loss = False
-        model.head.weight = head_weight
+        is_match = matches_definition("the loss", fused, unfused, (hidden, weight), torch.device(device), dtype)
+    model.head.weight = head_weight
+    model.use_fused_loss = was_fused
+    model.train(was_training)
+    return is_match
 
 
 def configure_compiler() -> None:

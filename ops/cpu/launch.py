@@ -71,15 +71,5 @@ def set_thread_count(thread_count: int, caller_id: int) -> None:
 
 
 def to_flat_array(x: Tensor) -> np.ndarray:
-    """A view of the memory from x's first element to its last. A non-contiguous x needs its strides passed too."""
-    if not x.is_contiguous():
-        last_offset = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        x = x.as_strided([last_offset + 1], [1])
-    if x.dtype == torch.bfloat16:
-        x = x.view(torch.int16)
-    return x.numpy().ravel()
-
-
-def make_rows_contiguous(x: Tensor) -> Tensor:
-    """For a kernel that takes strides: only the last dimension has to be contiguous."""
-    return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
+    """A view of x, which must be contiguous."""
+    return (x.view(torch.int16) if x.dtype == torch.bfloat16 else x).view(-1).numpy()

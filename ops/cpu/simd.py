@@ -4,8 +4,7 @@ The CPU kernels are written for one channel and run on many at once, as a Triton
 operation to the CPU's instruction set (AVX-512, AVX2, NEON), so their speed does not depend on auto-vectorization.
 Numba has no bfloat16, so such arrays are passed as int16.
 
-There are two vector sizes. `load` and `store` access LANES values, which fill several registers, and check no bounds.
-`load_register` and `store_register` access one register and are masked at the array's end, so rows can be any length.
+`load` and `store` access LANES values, which fill several registers, and check no bounds.
 """
 
 import math
@@ -29,50 +28,37 @@ SHORT = ir.IntType(16)
 
 
 class LanesType(types.Type):
-    """The Numba type of a vector of `count` floats."""
-
-    def __init__(self, count: int):
-        super().__init__(f"lanes{count}")
-        self.count = count
+    """The Numba type of a vector of LANES floats."""
 
 
-lanes_type = LanesType(LANES)
-register_type = LanesType(REGISTER_LANES)
+lanes_type = LanesType("lanes")
 Lanes = Any  # for annotations: the type exists only inside compiled code
 register_model(LanesType)(
-    lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, ir.VectorType(FLOAT, numba_type.count))
+    lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, ir.VectorType(FLOAT, LANES))
 )
 
 intrinsic: Any = numba.extending.intrinsic  # typed as Any, because callers omit the first argument
 
 
-def _find_vector_type(*numba_types: Any) -> LanesType | None:
-    return next((numba_type for numba_type in numba_types if isinstance(numba_type, LanesType)), None)
-
-
-def _broadcast(builder: Any, value: Any, count: int) -> Any:
-    first = builder.insert_element(ir.VectorType(value.type, count)(None), value, INT(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(INT, count)(0))
-
-
-def _to_vector(context: Any, builder: Any, value: Any, numba_type: Any, count: int) -> Any:
-    if isinstance(numba_type, LanesType):
+def _to_vector(context: Any, builder: Any, value: Any, numba_type: Any) -> Any:
+    """A scalar is broadcast to every lane."""
+    if numba_type == lanes_type:
         return value
-    return _broadcast(builder, context.cast(builder, value, numba_type, types.float32), count)
+    scalar = context.cast(builder, value, numba_type, types.float32)
+    first = builder.insert_element(ir.VectorType(FLOAT, LANES)(None), scalar, INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(INT, LANES)(0))
 
 
-def _define_elementwise(emit: Callable[..., Any], result: LanesType | None = None) -> Any:
-    """A two-argument operation from the LLVM instructions that `emit` generates. Scalars broadcast."""
+def _define_elementwise(emit: Callable[..., Any]) -> Any:
+    """A two-argument operation from the LLVM instructions that `emit` generates."""
 
     @intrinsic
     def apply_operation(typing_context: Any, a: Any, b: Any) -> Any:
-        numba_type: Any = result or _find_vector_type(a, b)
-
         def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             pairs = zip(values, signature.args, strict=True)
-            return emit(builder, *(_to_vector(context, builder, *pair, numba_type.count) for pair in pairs))
+            return emit(builder, *(_to_vector(context, builder, *pair) for pair in pairs))
 
-        return numba_type(a, b), codegen
+        return lanes_type(a, b), codegen
 
     return apply_operation
 
@@ -82,7 +68,7 @@ def _define_operator(name: str, instruction: str) -> None:
     operation = _define_elementwise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
     for symbol in (getattr(operator, name), getattr(operator, "i" + name)):
         overload(symbol, jit_options={"forceinline": True})(
-            lambda a, b: (lambda a, b: operation(a, b)) if _find_vector_type(a, b) else None
+            lambda a, b: (lambda a, b: operation(a, b)) if lanes_type in (a, b) else None
         )
 
 
@@ -92,8 +78,7 @@ for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truedi
 # Both return `a` where it is NaN.
 maximum = _define_elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", b, a), b, a))
 minimum = _define_elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", b, a), b, a))
-_as_lanes = _define_elementwise(lambda builder, a, _: a, lanes_type)
-_as_register = _define_elementwise(lambda builder, a, _: a, register_type)
+_as_lanes = _define_elementwise(lambda builder, a, _: a)
 
 
 def _shift_to_floats(builder: Any, integers: Any, bits: int) -> Any:
@@ -116,7 +101,7 @@ def where_negative(typing_context: Any, x: Any, a: Any, b: Any) -> Any:
 
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pairs = zip(values, signature.args, strict=True)
-        condition, if_negative, if_nonnegative = (_to_vector(context, builder, *pair, x.count) for pair in pairs)
+        condition, if_negative, if_nonnegative = (_to_vector(context, builder, *pair) for pair in pairs)
         return builder.select(builder.fcmp_ordered("<", condition, condition.type(0.0)), if_negative, if_nonnegative)
 
     return x(x, a, b), codegen
@@ -162,65 +147,10 @@ def store(typing_context: Any, array: Any, offset: Any, value: Any) -> Any:
     """array[offset : offset + LANES] = value"""
 
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        x = _round_to_array_dtype(array, builder, _to_vector(context, builder, values[2], value, LANES))
+        x = _round_to_array_dtype(array, builder, _to_vector(context, builder, values[2], value))
         builder.store(x, _get_pointer(context, builder, array, *values[:2]), align=2)
 
     return types.none(array, types.intp, value), codegen
-
-
-def _call_masked_intrinsic(builder: Any, operation: str, vector_type: Any, return_type: Any, *arguments: Any) -> Any:
-    name = f"llvm.masked.{operation}.v{REGISTER_LANES}{'f32' if vector_type.element == FLOAT else 'i16'}.p0"
-    function_type = ir.FunctionType(return_type, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), arguments)
-
-
-def _check_bounds(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> tuple[Any, Any]:
-    """Whether a whole register fits in the array from `offset`, and the mask of the lanes that do."""
-    remaining = builder.sub(context.make_array(array_type)(context, builder, array).nitems, offset)
-    indices = ir.VectorType(INT, REGISTER_LANES)(list(range(REGISTER_LANES)))
-    mask = builder.icmp_signed("<", indices, _broadcast(builder, builder.trunc(remaining, INT), REGISTER_LANES))
-    return builder.icmp_signed(">=", remaining, remaining.type(REGISTER_LANES)), mask
-
-
-@intrinsic
-def load_register(typing_context: Any, array: Any, offset: Any) -> Any:
-    """array[offset : offset + REGISTER_LANES], as float32, with zeros past the array's end."""
-
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = _get_pointer(context, builder, array, values[0], values[1], REGISTER_LANES)
-        vector_type = address.type.pointee
-        result = cgutils.alloca_once(builder, vector_type)
-        fits, mask = _check_bounds(context, builder, array, *values)
-        with builder.if_else(fits, likely=True) as (if_fits, otherwise):  # a mask is slow on some CPUs
-            with if_fits:
-                builder.store(builder.load(address, align=2), result)
-            with otherwise:
-                builder.store(
-                    _call_masked_intrinsic(
-                        builder, "load", vector_type, vector_type, address, INT(2), mask, vector_type(None)
-                    ),
-                    result,
-                )
-        return _upcast_to_float32(builder, builder.load(result))
-
-    return register_type(array, types.intp), codegen
-
-
-@intrinsic
-def store_register(typing_context: Any, array: Any, offset: Any, value: Any) -> Any:
-    """array[offset : offset + REGISTER_LANES] = value, truncated at the array's end."""
-
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = _get_pointer(context, builder, array, values[0], values[1], REGISTER_LANES)
-        x = _round_to_array_dtype(array, builder, values[2])
-        fits, mask = _check_bounds(context, builder, array, *values[:2])
-        with builder.if_else(fits, likely=True) as (if_fits, otherwise):
-            with if_fits:
-                builder.store(x, address, align=2)
-            with otherwise:
-                _call_masked_intrinsic(builder, "store", x.type, ir.VoidType(), x, address, INT(2), mask)
-
-    return types.none(array, types.intp, register_type), codegen
 
 
 @intrinsic
@@ -232,9 +162,8 @@ def prefetch(typing_context: Any, offset: Any, arrays: Any) -> Any:
         function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
         for array, value in zip(arrays, cgutils.unpack_tuple(builder, values[1]), strict=True):
             start = builder.bitcast(_get_pointer(context, builder, array, value, values[0]), cgutils.voidptr_t)
-            for byte_offset in range(
-                0, LANES * array.dtype.bitwidth // 8, 64
-            ):  # the arguments mean: read, L2 cache, data
+            for byte_offset in range(0, LANES * array.dtype.bitwidth // 8, 64):
+                # The last arguments mean: read, L2 cache, data.
                 builder.call(function, [builder.gep(start, [INT(byte_offset)]), INT(0), INT(2), INT(1)])
 
     return types.none(types.intp, arrays), codegen
@@ -312,11 +241,6 @@ def allocate_scratch(typing_context: Any, row_count: Any) -> Any:
 @jit_inline
 def splat(value: float) -> Lanes:
     return _as_lanes(value, value)
-
-
-@jit_inline
-def splat_register(value: float) -> Lanes:
-    return _as_register(value, value)
 
 
 @jit_inline
