@@ -7,13 +7,13 @@ from pathlib import Path
 
 from support import cli
 
-DEFAULT_CASES = "scan conv loss linear step layers recipe optimizers narrow length sample tokenise start".split()
-OTHER_CASES = "mfu nanochat proxy sweep generate busy memory operations".split()
+DEFAULT_CASES = "scan conv linear step recipe narrow sample start".split()
+OTHER_CASES = "mfu nanochat proxy sweep generate busy".split()
 parser = cli.Parser("bench", __doc__)
 parser.add_argument(
     "cases",
     nargs="*",
-    help=f"any of {', '.join(DEFAULT_CASES)} (the default; on a GPU, the first five); and {', '.join(OTHER_CASES)}",
+    help=f"any of {', '.join(DEFAULT_CASES)} (the default; on a GPU, the first four); and {', '.join(OTHER_CASES)}",
 )
 parser.add_option("--nanochat", Path, "DIRECTORY", "a checkout of karpathy/nanochat, for the case of that name")
 parser.add_settings(*"arch width depth state_size steps batch_size seq_len data tokenizer val_tokens".split())
@@ -27,22 +27,18 @@ import platform
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from functools import partial
-from multiprocessing import get_context
 from typing import NamedTuple
 
 import torch
 
-from benchmarks import commands, counts, generation, kernels, steps, time_to_loss
-from benchmarks.timing import ROUND_COUNT, Rows, describe_error, time_candidates
+from benchmarks import ROUND_COUNT, Rows, commands, describe_error, kernels, steps, time_candidates, time_to_loss
 from config import RECIPES, Config, UserError
-from training.device import describe_hardware, select_device, select_dtype, select_thread_count, tune_allocator
-from training.setup import configure_compiler
+from trainer import configure_compiler
+from training.hardware import describe_hardware, select_device, select_dtype, select_thread_count, tune_allocator
 
 CPU_SIZES: list[dict] = [dict(batch_size=16, depth=4)]
-CPU_MODELS = [CPU_SIZES[0] | dict(arch=arch, tokenizer="bytes") for arch in ("M", "MT", "N", "nemotron-h", "T")]
+CPU_MODELS = [CPU_SIZES[0] | dict(arch=arch, tokenizer="bytes") for arch in ("M", "MT", "N", "nemotron-h", "D", "T")]
 CPU_MODELS += [CPU_SIZES[0] | dict(arch=arch, tokenizer="gpt2") for arch in ("T", "MHMH")]
 KERNEL_SIZES = [dict(width=256), dict(width=1024), dict(width=1024, batch_size=8, seq_len=2048)]
 STEP_SIZES = [dict(width=256, tokenizer="cl100k_base"), dict(width=1024, tokenizer="cl100k_base")]
@@ -70,18 +66,13 @@ class Case(NamedTuple):
 CASES = {
     "scan": Case(kernels.build_scan_rows, gpu_settings=KERNEL_SIZES),
     "conv": Case(kernels.build_conv_rows, gpu_settings=KERNEL_SIZES),
-    "loss": Case(kernels.build_loss_rows, gpu_settings=STEP_SIZES),
     "linear": Case(kernels.build_linear_attention_rows, gpu_settings=[KERNEL_SIZES[2] | dict(compile=True)]),
     "step": Case(steps.build_step_rows, CPU_MODELS, STEP_SIZES),
     "mfu": Case(steps.build_mfu_rows, MFU_MODELS, MFU_MODELS, round_count=7),
-    "layers": Case(steps.build_layer_rows),
     "recipe": Case(steps.build_recipe_rows),
-    "optimizers": Case(steps.build_optimizer_rows),
     "narrow": Case(steps.build_narrow_rows, has_fixed_size=True),
-    "length": Case(steps.build_length_rows),
     "sample": Case(steps.build_sampling_rows),
-    "generate": Case(generation.build_generation_rows, round_count=5),
-    "tokenise": Case(steps.build_tokenizer_rows, round_count=5, has_fixed_size=True),
+    "generate": Case(steps.build_generation_rows, round_count=5),
     "nanochat": Case(time_to_loss.build_time_to_loss_rows, [NANOCHAT_RUN], [NANOCHAT_RUN]),
     "proxy": Case(commands.build_proxy_rows, PROXY_RUN, PROXY_RUN),
     "sweep": Case(commands.build_sweep_rows, SWEEP_RUN, SWEEP_RUN),
@@ -95,16 +86,6 @@ def print_row(label: str, results: dict[str, float | str]) -> None:
     for name, result in results.items():
         cells = f"{result} |" if isinstance(result, str) else f"{result * 1e3:.5g} | {result / our_seconds:.2f}"
         print(f"| {label if name == 'ours' else '|'} | {name} | {cells} |", flush=True)
-
-
-def print_counts(config: Config, case_names: list[str]) -> None:
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as executor:
-        if "memory" in case_names:
-            fused, unfused = executor.map(partial(counts.measure_peak_memory, config), (True, False))
-            print(f"Peak memory, 4 MHMH blocks, cl100k_base: {fused:,} MiB; with the unfused loss, {unfused:,} MiB\n")
-        if "operations" in case_names:
-            operation_count = executor.submit(counts.count_operations, config).result()
-            print(f"Operations in an uncompiled step of {config.depth} {config.arch} blocks: {operation_count:,}\n")
 
 
 def run_case(name: str, base_config: Config, overrides: dict) -> None:
@@ -126,7 +107,7 @@ def main(flags: Namespace) -> None:
         raise UserError(f"there is no case {unknown.pop()}: choose from {', '.join(DEFAULT_CASES + OTHER_CASES)}")
     if flags.nanochat:
         sys.path.append(str(flags.nanochat))
-    overrides = cli.get_settings(flags)
+    overrides = cli.get_given_settings(flags)
     device = select_device(overrides.pop("device", "auto"))
     dtype = overrides.pop("dtype", "auto")
     config = Config(device=device, dtype=select_dtype(device) if dtype == "auto" else dtype, **overrides)
@@ -136,11 +117,9 @@ def main(flags: Namespace) -> None:
     configure_compiler()
     versions = f"Python {platform.python_version()}, torch {torch.__version__}"
     print(f"{describe_hardware(device)}, {torch.get_num_threads()} threads, {config.dtype}, {versions}\n")
-    print_counts(config, flags.cases)  # first, because on Linux a child process inherits its parent's peak memory
     print("| Work | Batch × length, width | Implementation | ms | ÷ ours |\n|---|---|---|--:|--:|")
-    for name in flags.cases or (DEFAULT_CASES[:5] if device == "cuda" else DEFAULT_CASES):
-        if name in CASES:
-            run_case(name, config, overrides)
+    for name in flags.cases or (DEFAULT_CASES[:4] if device == "cuda" else DEFAULT_CASES):
+        run_case(name, config, overrides)
 
 
 if __name__ == "__main__":

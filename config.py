@@ -7,6 +7,7 @@ import math
 import os
 import re
 from dataclasses import Field, InitVar, dataclass, field, fields
+from functools import partial
 from typing import Any, Literal, get_args, get_origin
 
 DIVERGED_LOSS = 20  # a run whose loss ends above this value, or is not finite, has diverged
@@ -43,14 +44,21 @@ class UserError(ValueError):
     """An invalid flag or input file. Commands print it as one line, without a traceback."""
 
 
-def setting(default: Any, help: str, low: float | None = None, high: float | None = None) -> Any:
-    """A field with its help text and, for a number, its range: low ≤ value < high."""
-    return field(default=default, metadata={"help": help, "low": low, "high": high})
+def setting(default: Any, help: str, low: float | None = None, high: float | None = None, kind: str = "model") -> Any:
+    """A field with its help text, its kind and, for a number, its range: low ≤ value < high."""
+    return field(default=default, metadata={"help": help, "low": low, "high": high, "kind": kind})
+
+
+# A setting is of the kind `model` unless it is declared with one of these.
+training = partial(setting, kind="training")
+ablation = partial(setting, kind="ablation")  # a training setting that one of the papers varies
+dataset = partial(setting, kind="data")  # a training setting that selects the tokens
+execution = partial(setting, kind="execution")  # it affects the result only through rounding
 
 
 @dataclass(frozen=True)
 class Config:
-    recipe: Literal["paper", "fast"] = setting("paper", "a set of defaults: the hybrid study's, or our faster one")
+    recipe: Literal["paper", "fast"] = training("paper", "a set of defaults: the hybrid study's, or our faster one")
 
     # The model
     arch: str = setting("MHMH", "block letters (T M H N F A G D P), repeated to the depth; or jamba, nemotron-h")
@@ -70,81 +78,83 @@ class Config:
     zoh: bool = setting(False, "true zero-order hold in Mamba-1")
 
     # The scheme: how inits and learning rates (LRs) change with the size of the run
-    scheme: str = setting(RECIPE, "how inits and LRs scale with width: a key of `schemes` in param.py")
-    hidden_init: Literal["variance", "std"] = setting("variance", "whether 1/d is the projections' variance or std")
-    embedding_lr: Switch = setting("scheme", "take the embedding's LR from sp-scaled or mup-textbook")
-    norm_lr: Switch = setting("scheme", "take the norms' LR from sp-scaled or mup-textbook")
-    head_init: Switch = setting("scheme", "take the head's init from sp-scaled or mup-textbook")
-    attention_scale: Switch = setting("scheme", "take the attention scale from sp-scaled or mup-textbook")
-    base_width: int = setting(128, "under mup-textbook, the norms' LR is η / base_width", 1, 2**20)
-    switch_step: int | None = setting(None, "the step at which the embedding's LR switches between η and η/d", 0)
-    freeze_embedding: bool = setting(False, "do not train the embedding")
-    zero_out: bool = setting(RECIPE, "initialize each layer's output projection to zero")
-    mimetic_init: bool = setting(RECIPE, "initialize attention's key projection as a copy of its query projection")
-    depth_power: float = setting(RECIPE, "the output projections' LR scales as depth^-depth_power", -2, 2)
-    batch_power: float = setting(RECIPE, "all LRs scale as (tokens per step)^batch_power", -2, 2)
-    steps_power: float = setting(RECIPE, "all LRs scale as steps^-steps_power", -2, 2)
-    horizon: int | None = setting(None, "the step count that the scaling rules use (default: --steps)", 1, 2**40)
+    scheme: str = training(RECIPE, "how inits and LRs scale with width: a key of `schemes` in param.py")
+    hidden_init: Literal["variance", "std"] = ablation("variance", "whether 1/d is the projections' variance or std")
+    embedding_lr: Switch = ablation("scheme", "take the embedding's LR from sp-scaled or mup-textbook")
+    norm_lr: Switch = ablation("scheme", "take the norms' LR from sp-scaled or mup-textbook")
+    head_init: Switch = ablation("scheme", "take the head's init from sp-scaled or mup-textbook")
+    attention_scale: Switch = ablation("scheme", "take the attention scale from sp-scaled or mup-textbook")
+    base_width: int = ablation(128, "under mup-textbook, the norms' LR is η / base_width", 1, 2**20)
+    switch_step: int | None = ablation(None, "the step at which the embedding's LR switches between η and η/d", 0)
+    freeze_embedding: bool = ablation(False, "do not train the embedding")
+    zero_out: bool = training(RECIPE, "initialize each layer's output projection to zero")
+    mimetic_init: bool = training(RECIPE, "initialize attention's key projection as a copy of its query projection")
+    depth_power: float = training(RECIPE, "the output projections' LR scales as depth^-depth_power", -2, 2)
+    batch_power: float = training(RECIPE, "all LRs scale as (tokens per step)^batch_power", -2, 2)
+    steps_power: float = training(RECIPE, "all LRs scale as steps^-steps_power", -2, 2)
+    horizon: int | None = training(None, "the step count that the scaling rules use (default: --steps)", 1, 2**40)
 
     # The optimizer
-    optimizer: Literal["adamw", "sgd", "sophia", "muon"] = setting(RECIPE, "the optimizer")
-    lr: float = setting(AUTO, "base learning rate η (default: chosen by scheme and optimizer)", 1e-12, 1e30)
-    beta1: float = setting(RECIPE, "AdamW's β₁", 0, 1)
-    beta2: float = setting(RECIPE, "AdamW's β₂", 0, 1)
-    eps: float = setting(1e-8, "AdamW's ε", 1e-30)
-    momentum: float = setting(0.9, "SGD's momentum; 0 for none", 0, 1)
-    muon_momentum: float = setting(RECIPE, "Muon's momentum", 0, 1)
-    muon_steps: Literal[3, 5] = setting(RECIPE, "number of Newton-Schulz iterations in Muon")
-    even_rows: bool = setting(RECIPE, "normalize the rows of Muon's update to equal norm")
-    muon_recipe: Literal["transfer", "study"] = setting("transfer", "how Muon's LR is scaled")
-    weight_decay: float = setting(0.1, "λ, on projections and the head; SGD has none", 0)
-    decay_rule: Literal["coupled", "independent", "timescale"] = setting(
+    optimizer: Literal["adamw", "sgd", "sophia", "muon"] = training(RECIPE, "the optimizer")
+    lr: float = training(AUTO, "base learning rate η (default: chosen by scheme and optimizer)", 1e-12, 1e30)
+    beta1: float = training(RECIPE, "AdamW's β₁", 0, 1)
+    beta2: float = training(RECIPE, "AdamW's β₂", 0, 1)
+    eps: float = training(1e-8, "AdamW's ε", 1e-30)
+    momentum: float = training(0.9, "SGD's momentum; 0 for none", 0, 1)
+    muon_momentum: float = training(RECIPE, "Muon's momentum", 0, 1)
+    muon_steps: Literal[3, 5] = training(RECIPE, "number of Newton-Schulz iterations in Muon")
+    even_rows: bool = training(RECIPE, "normalize the rows of Muon's update to equal norm")
+    muon_recipe: Literal["transfer", "study"] = ablation("transfer", "how Muon's LR is scaled")
+    weight_decay: float = training(0.1, "λ, on projections and the head; SGD has none", 0)
+    decay_rule: Literal["coupled", "independent", "timescale"] = training(
         RECIPE, "weight decay per step: λ × the tensor's LR, λ × η, or 10 λ / steps"
     )
-    clip: float = setting(1.0, "maximum global gradient norm; 0 for no clipping", 0)
-    schedule: Literal["cosine", "wsd", "constant"] = setting(RECIPE, "LR after warmup; wsd is constant, then linear")
-    warmup: float | None = setting(None, "warmup fraction (default: --warmup-steps, else 0.05; 0.2 in wsd)", 0, 1)
-    warmup_steps: int | None = setting(RECIPE, "number of warmup steps", 0, 2**40)
-    cooldown: float = setting(RECIPE, "fraction of the steps over which wsd decays to zero", 0, 1)
+    clip: float = training(1.0, "maximum global gradient norm; 0 for no clipping", 0)
+    schedule: Literal["cosine", "wsd", "constant"] = training(RECIPE, "LR after warmup; wsd is constant, then linear")
+    warmup: float | None = training(None, "warmup fraction (default: --warmup-steps, else 0.05; 0.2 in wsd)", 0, 1)
+    warmup_steps: int | None = training(RECIPE, "number of warmup steps", 0, 2**40)
+    cooldown: float = training(RECIPE, "fraction of the steps over which wsd decays to zero", 0, 1)
 
     # The data
-    steps: int = setting(2000, "optimizer steps", 1, 2**40)
-    tokens_per_parameter: float | None = setting(None, "set --steps from the parameter count instead", 1e-12, 1e9)
-    batch_size: int = setting(64, "sequences per step, over all processes", 1, 2**20)
-    seq_len: int = setting(128, "tokens per sequence", 1, 2**24)
-    seed: int = setting(42, "random seed for the initialization and the batches", 0, 2**63)
-    data: str = setting(
+    steps: int = dataset(2000, "optimizer steps", 1, 2**40)
+    tokens_per_parameter: float | None = dataset(None, "set --steps from the parameter count instead", 1e-12, 1e9)
+    batch_size: int = dataset(64, "sequences per step, over all processes", 1, 2**20)
+    seq_len: int = dataset(128, "tokens per sequence", 1, 2**24)
+    seed: int = training(42, "random seed for the initialization and the batches", 0, 2**63)
+    data: str = dataset(
         "builtin",
         "a file, directory or glob; hf:OWNER/NAME; builtin, recall, wikitext2, wikitext103 or fineweb-edu; "
         "or a mixture of those, as in 'web/=0.7,code/=0.3'",
     )
-    val_data: str | None = setting(None, "separate validation text (default: the end of --data)")
-    tokenizer: str = setting(
+    val_data: str | None = dataset(None, "separate validation text (default: the end of --data)")
+    tokenizer: str = dataset(
         AUTO,
         "bytes, gpt2-4k, gpt2, cl100k_base, gpt-neox, a tokenizer.json or a hub name "
         "(default: the study's for its data sets, else bytes)",
     )
-    text_field: str = setting("text", "the field or column that holds the text in tabular data")
-    max_tokens: int | None = setting(None, "maximum tokens per source (default: as many as the run needs)", 1)
-    val_tokens: int = setting(65536, "number of validation tokens", 1, 2**40)
-    dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", "precision of matmuls; weights stay float32")
+    text_field: str = dataset("text", "the field or column that holds the text in tabular data")
+    max_tokens: int | None = dataset(None, "maximum tokens per source (default: as many as the run needs)", 1)
+    val_tokens: int = dataset(65536, "number of validation tokens", 1, 2**40)
+    dtype: Literal["auto", "float32", "bfloat16"] = training("auto", "precision of matmuls; weights stay float32")
 
-    # Execution: see EXECUTION_SETTINGS
-    device: Literal["auto", "cpu", "cuda", "mps"] = setting(
+    # Execution. These are not part of a run's identity
+    device: Literal["auto", "cpu", "cuda", "mps"] = execution(
         "auto", "auto is an NVIDIA GPU if there is one, else the CPU"
     )
-    micro_batch: int = setting(AUTO, "sequences per forward pass (default: what fits in memory)", 1, 2**20)
-    fsdp: bool = setting(AUTO, "shard the model over the processes (default: if it does not fit otherwise)")
-    shard_count: int = setting(AUTO, "processes per copy of a sharded model (default: a node's, if it fits)", 1, 2**20)
-    recompute: bool = setting(False, "activation checkpointing: less memory, a third more compute")
-    compile: bool = setting(AUTO, "torch.compile each block (default: when the run is long enough)")
-    cuda_graph: bool = setting(False, "on one GPU, record the step as a CUDA graph and replay it")
-    threads: int = setting(AUTO, "CPU threads (default: one per physical core; 1 for a tiny step)", 1, 1025)
-    eval_every: int = setting(500, "steps between validations", 1)
-    save_every: float = setting(300.0, "seconds between checkpoints", 0)
-    track: Literal["tensorboard", "wandb"] | None = setting(None, "also send the log to this tracker")
-    out: str | None = setting(None, "the run's directory (default: one under runs/, named from the settings)")
-    allow_code_change: bool = setting(False, "reuse stored runs although the source code has changed")
+    micro_batch: int = execution(AUTO, "sequences per forward pass (default: what fits in memory)", 1, 2**20)
+    fsdp: bool = execution(AUTO, "shard the model over the processes (default: if it does not fit otherwise)")
+    shard_count: int = execution(
+        AUTO, "processes per copy of a sharded model (default: a node's, if it fits)", 1, 2**20
+    )
+    recompute: bool = execution(False, "activation checkpointing: less memory, a third more compute")
+    compile: bool = execution(AUTO, "torch.compile each block (default: when the run is long enough)")
+    cuda_graph: bool = execution(False, "on one GPU, record the step as a CUDA graph and replay it")
+    threads: int = execution(AUTO, "CPU threads (default: one per physical core; 1 for a tiny step)", 1, 1025)
+    eval_every: int = execution(500, "steps between validations", 1)
+    save_every: float = execution(300.0, "seconds between checkpoints", 0)
+    track: Literal["tensorboard", "wandb"] | None = execution(None, "also send the log to this tracker")
+    out: str | None = execution(None, "the run's directory (default: one under runs/, named from the settings)")
+    allow_code_change: bool = execution(False, "reuse stored runs although the source code has changed")
 
     copied_recipe: InitVar[str | None] = None  # not a setting: `dataclasses.replace` passes the original's recipe here
 
@@ -176,12 +186,29 @@ class Config:
 
 Config.copied_recipe = property(lambda config: config.recipe)  # type: ignore[attr-defined]
 
-# With the width and the depth, these define the model.
-LAYER_SETTINGS = """arch head_dim kv_ratio qk_norm key_shift value_embedding bigram_rows tie mamba expand state_size
-grow_state zoh""".split()
-# These affect the result only through rounding, so they are not part of a run's identity.
-EXECUTION_SETTINGS = """device micro_batch fsdp shard_count recompute compile cuda_graph threads eval_every
-save_every track out allow_code_change""".split()
+
+def list_settings(*kinds: str) -> list[str]:
+    return [x.name for x in fields(Config) if x.metadata.get("kind", "model") in kinds]
+
+
+SETTINGS = list_settings("model", "training", "ablation", "data")  # these determine a run's result
+EXECUTION_SETTINGS = list_settings("execution")
+LAYER_SETTINGS = [name for name in list_settings("model") if name not in ("width", "depth")]
+
+
+def get_settings(config: Config) -> dict:
+    return {name: getattr(config, name) for name in SETTINGS}
+
+
+def get_non_default_settings(settings: dict) -> dict:
+    """The settings that differ from their recipe's defaults."""
+    defaults = get_settings(Config(recipe=settings["recipe"])) | {"recipe": "paper"}
+    return {name: value for name, value in settings.items() if value != defaults[name]}
+
+
+def config_from_record(record: dict) -> Config:
+    """A setting that is newer than the record takes its default."""
+    return Config(**{field.name: record[field.name] for field in fields(Config) if field.name in record})
 
 
 def format_flag(name: str) -> str:

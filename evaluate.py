@@ -23,7 +23,6 @@ import math
 import os
 import sys
 from argparse import Namespace
-from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -31,21 +30,20 @@ import torch
 import torch.nn.functional as F
 from tqdm import tqdm
 
-import data
+from batches import Corpus, gather_windows
 from config import Config, UserError
-from data.batches import gather_windows
 from data.cache import tokenize_source
 from data.sources import find_hub_error, get_hub_dataset
 from data.tokens import count_predicted_bytes, get_tokenizer
 from model import Model
+from parallel import to_device
+from support.directories import read_trained_record
 from support.formatting import format_count, format_table
+from trainer import MAX_CHUNK_LOGITS
 from training.checkpoint import load_model
-from training.device import select_thread_count, tune_allocator
-from training.distributed import to_device
-from training.hessian import MAX_CHUNK_LOGITS
+from training.flops import count_parameters
+from training.hardware import select_thread_count, tune_allocator
 from training.run import load_run_corpus
-from training.run_directory import read_trained_record
-from training.setup import count_parameters
 
 # The columns of the study's Table 2: task name -> (column heading, metric).
 DEFAULT_TASKS = {
@@ -60,10 +58,10 @@ TOKENS_PER_BATCH = 4096
 MAX_LENGTH = 2**20
 
 
-def load_training_corpus(config: Config) -> data.Corpus:
+def load_training_corpus(config: Config) -> Corpus:
     """Only the beginning of a hub dataset is read. Raises unless it is the text that the run `config.out` used."""
     record = read_trained_record(Path(str(config.out)))
-    corpus = load_run_corpus(config, partial(data.load_without_tails, config), record)
+    corpus = load_run_corpus(config, record)
     if corpus.hash != record["data_hash"]:
         raise UserError(f"the text of --data {config.data} has changed since training: pass --text")
     return corpus
@@ -180,7 +178,7 @@ def main(flags: Namespace) -> None:
     if flags.length and flags.length > MAX_LENGTH:
         raise UserError(f"--seq-len {flags.length:,} exceeds the limit of {MAX_LENGTH:,}")
     tune_allocator()
-    model = load_model(flags.run, out=flags.run.expanduser(), **cli.get_settings(flags))
+    model = load_model(flags.run, out=flags.run.expanduser(), **cli.get_given_settings(flags))
     torch.set_num_threads(model.config.threads or select_thread_count())
     if flags.length:
         tokens = load_text_tokens(model.config, flags.text)[0] if flags.text else load_training_corpus(model.config).val

@@ -23,10 +23,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from config import UserError
-from support.locks import hold_lock
+from support.cli import handle_stop_signals
+from support.directories import read_result
+from support.files import hold_lock
 from training.checkpoint import load_model
-from training.run_directory import read_result
-from training.signals import handle_stop_signals
 
 
 def export(run: str | os.PathLike, folder: str | os.PathLike, allow_code_change: bool = False) -> str:
@@ -39,11 +39,11 @@ def export(run: str | os.PathLike, folder: str | os.PathLike, allow_code_change:
         raise UserError(f"{output_directory} is not empty: delete it, or choose another output directory")
     model = load_model(run_directory, device="cpu", allow_code_change=allow_code_change)
 
-    from interop import model_card, writer  # transformers is slow to import, so the arguments are validated first
+    from interop import writer  # transformers is slow to import, so the arguments are validated first
 
     with create_directory_atomically(output_directory) as staging_directory:
         exported_config = writer.write_model(model, staging_directory)
-        card = model_card.format_model_card(model, read_result(run_directory), exported_config)
+        card = writer.format_model_card(model, read_result(run_directory), exported_config)
         (staging_directory / "README.md").write_text(card, encoding="utf-8")
     return exported_config.architectures[0]
 
@@ -68,7 +68,7 @@ def main(flags: Namespace) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with handle_stop_signals(signal.default_int_handler):  # SIGTERM raises too, so the staging directory is removed
-        class_name = export(flags.run, flags.output_directory, **cli.get_settings(flags))
+        class_name = export(flags.run, flags.output_directory, **cli.get_given_settings(flags))
     print(f"{flags.output_directory}: exported as {class_name}. Its README.md shows how to load it")
 
 

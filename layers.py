@@ -1,4 +1,4 @@
-"""The layers of the T, M and H blocks: attention, the MLP and Mamba. extra_layers/ has the others.
+"""The layers of the T, M, H and F blocks: attention, the MLPs and Mamba. extra_layers/ has the others.
 
 Every layer maps (b, l, d) to (b, l, d). The letters in the shapes are:
 
@@ -18,10 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import Config, UserError
-from ops.attention import causal_attention
+from ops.attention import apply_rotary_embedding, causal_attention
 from ops.conv import causal_conv1d, plain_conv
 from ops.layout import upcast_to_float32
-from ops.rope import apply_rotary_embedding
 from ops.scan import plain_scan, selective_scan
 
 
@@ -123,6 +122,18 @@ class SwiGLU(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class SquaredReLU(nn.Module):
+    """y = down(relu(up(x))²)"""
+
+    def __init__(self, config: Config):
+        super().__init__()
+        self.up = Linear(config.width, 4 * config.width)
+        self.down = Linear(4 * config.width, config.width)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        return self.down(F.relu(self.up(x)).square())
 
 
 class Conv(nn.Module):

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 import layers
 import param
 from config import Config, UserError
-from extra_layers import deltanet, gla, mamba2, mamba3, pythia, squared_relu
+from extra_layers import deltanet, gla, mamba2, mamba3, pythia
+from ops.attention import compute_rope_angles
 from ops.layout import upcast_to_float32
 from ops.loss import linear_cross_entropy
-from ops.recompute import call_with_recompute
-from ops.rope import compute_rope_angles
+from ops.rng import call_with_recompute
 
 
 def build_mamba(config: Config) -> nn.Module:
@@ -37,7 +37,7 @@ BLOCKS: dict[str, list[list[Callable[[Config], nn.Module]]]] = {
     "M": [[build_mamba]],
     "H": [[layers.Attention, build_mamba], [layers.SwiGLU]],
     "N": [[mamba2.Mamba2]],
-    "F": [[squared_relu.SquaredReLU]],
+    "F": [[layers.SquaredReLU]],
     "A": [[build_nope_attention]],
     "G": [[gla.GatedLinearAttention]],
     "D": [[deltanet.GatedDeltaNet], [layers.SwiGLU]],
@@ -51,9 +51,9 @@ class Block(nn.Module):
         self.norms = nn.ModuleList()
         self.stages = nn.ModuleList()
         for stage in BLOCKS[letter]:
-            # Each of Pythia's layers has its own norm.
-            self.norms.append(nn.Identity() if letter == "P" else layers.RMSNorm(config.width))
             self.stages.append(nn.ModuleList(build_layer(config) for build_layer in stage))
+            has_own_norm = hasattr(self.stages[-1].get_submodule("0"), "norm_type")  # as Pythia's layers have
+            self.norms.append(nn.Identity() if has_own_norm else layers.RMSNorm(config.width))
 
     def forward(self, x: Tensor, context: layers.Context) -> Tensor:
         for norm, stage in zip(self.norms, self.stages, strict=True):
@@ -73,13 +73,14 @@ class Model(nn.Module):
         self.config = config
         self.attention_scale = param.attention_scale(config)
         self.logit_scale = param.logit_scale(config)
-        self.use_fused_loss = False  # set by training/setup.py, after it has compared the two forms of the loss
+        self.use_fused_loss = False  # set by trainer.py, after it has compared the two forms of the loss
 
         self.embedding = build_embedding(vocab_size, d)
         self.blocks = nn.ModuleList()
         for letter, expand in zip(letters, get_expand_factors(config), strict=True):
             self.blocks.append(Block(letter, replace(config, expand=str(expand))))
-        self.norm = nn.LayerNorm(d) if letters[-1] == "P" else layers.RMSNorm(d)
+        last_layer = self.blocks[-1].stages[-1][-1]  # type: ignore[index]
+        self.norm = getattr(last_layer, "norm_type", layers.RMSNorm)(d)
         self.head = layers.Linear(d, vocab_size)
         if config.tie:
             self.head.weight = self.embedding.weight

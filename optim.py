@@ -127,7 +127,7 @@ class Muon(Optimizer):
         return (normalize_rows(x) if self.even_rows else x).view_as(batch)
 
     def map_matrices(self, function: Callable[[Tensor], Tensor], matrices: list[Tensor]) -> None:
-        """In place. With several processes, training/setup.py replaces this to divide the matrices among them."""
+        """In place. With several processes, trainer.py replaces this to divide the matrices among them."""
         torch._foreach_copy_(matrices, function(torch.stack(matrices)).unbind())
 
 

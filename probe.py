@@ -5,7 +5,7 @@ The implementation is in probes/.
 """
 
 from support import cli
-from sweeps import server
+from sweeps import start_server_early
 
 parser = cli.Parser("probe", __doc__)
 parser.add_argument("probe", choices=("check", "coords", "updates"))
@@ -17,7 +17,7 @@ parser.add_grid()  # the experiment file, and every setting
 if __name__ == "__main__":
     flags = parser.parse_flags()  # before importing torch, so that --help and flag errors are immediate
     if not flags.dry_run and flags.probe != "check":
-        server.start_server_early()
+        start_server_early()
 
 import sys
 from argparse import Namespace
@@ -27,14 +27,18 @@ from functools import partial
 import param
 from analysis.tables import format_csv
 from config import Config, UserError, format_flag
-from probes import check, exponents, probe_directory, reporting
-from probes.measurements import SOURCE, Measurements
-from probes.scaling import check_scaling  # noqa: F401 (part of the documented Python API)
-from support.files import to_json, write_text
+from probes import measurements, reporting
+from probes.measurements import Measurements
+from probes.scaling import (
+    check_blocks,
+    check_scaling,  # noqa: F401 (part of the documented Python API)
+)
+from support.files import hold_lock, to_json, write_text
 from sweeps import grid
+from sweeps.directory import build_language_model_task, open_sweep, train_and_store
 from sweeps.scheduler import open_scheduler
-from sweeps.task import build_language_model_task
 from training.resolve import fill_derived_settings
+from training.run import load_run_corpus
 
 # A probe is short, so its LR is constant. The file and the flags override these.
 DEFAULTS: grid.Grid = {
@@ -50,7 +54,7 @@ DEFAULT_STEPS = {"coords": 10, "updates": 200}
 def plan_runs(flags: Namespace) -> tuple[list[Config], grid.Design]:
     """The runs' configs, and the design that they come from."""
     defaults = DEFAULTS | {"steps": [DEFAULT_STEPS[flags.probe]]}
-    design = grid.read_design(flags.file, cli.get_settings(flags), defaults, flags.laptop)
+    design = grid.read_design(flags.file, cli.get_given_settings(flags), defaults, flags.laptop)
     configs = []
     for family in grid.group_by_family(design.configs):
         if len({config.width for config in family}) < 2:
@@ -69,21 +73,21 @@ def build_rows(results: dict[Config, Measurements], varied_names: list[str]) -> 
     if not set(varied_names) - {"width", "seed"}:  # a single group still needs a title
         varied_names = ["arch", "scheme", *varied_names]
     rows = []
-    for config, measurements in results.items():
+    for config, measures in results.items():
         settings = {name: getattr(config, name) for name in varied_names}
-        rows += [{**settings, "part": part, **values} for part, values in measurements.items()]
+        rows += [{**settings, "part": part, **values} for part, values in measures.items()]
     return rows
 
 
 def run_check(flags: Namespace) -> None:
     if flags.file or flags.laptop or flags.dry_run or flags.window or flags.workers or "out" in flags:
         raise UserError("check takes only settings and --json: it runs in one process, and stores nothing")
-    settings = cli.get_settings(flags)
+    settings = cli.get_given_settings(flags)
     widths = settings.pop("width", None)
     for name, values in settings.items():
         if len(values) > 1:
             raise UserError(f"check takes one value for {format_flag(name)}: only --width takes several")
-    result, text = check.check_blocks({name: (values or [True])[0] for name, values in settings.items()}, widths)
+    result, text = check_blocks({name: (values or [True])[0] for name, values in settings.items()}, widths)
     print(to_json(result, indent=1) if flags.as_json else text)
     sys.exit(0 if result["passed"] else 1)
 
@@ -102,19 +106,20 @@ def main(flags: Namespace) -> None:
     if any(config.tokens_per_parameter for config in configs):  # otherwise each width would form its own group
         varied_names = [name for name in varied_names if name != "steps"]
 
-    run_probe = partial(probe_directory.run_probe, flags.probe, flags.window)
-    task = build_language_model_task()._replace(train=run_probe, source=SOURCE)
-    probe_context = probe_directory.open_probe(flags.probe, flags.window, configs, design, task)
-    with probe_context as (directory, manifest, run_configs):
-        with open_scheduler(manifest, configs, flags.workers, len(configs)) as scheduler:
-            scheduler.run_grid(list(dict.fromkeys(run_configs)))
-        scheduler.raise_failures()
+    measure = partial(measurements.measure_run, flags.probe, flags.window)
+    task = build_language_model_task()._replace(train=partial(train_and_store, load_run_corpus, measure))
+    directory = open_sweep(design.out, f"{flags.probe}-*", configs, task, kind=flags.probe, window=flags.window)
+    runs = {config: directory.assign_directory(config) for config in configs}
+    with open_scheduler(directory, configs, flags.workers, len(configs)) as scheduler:
+        scheduler.run_grid(list(dict.fromkeys(runs.values())))
+    scheduler.raise_failures()
 
-        results = dict(zip(configs, map(probe_directory.read_measurements, run_configs), strict=True))
-        table_path = directory / f"{flags.probe}.csv"
+    results = {config: measurements.read_measurements(run) for config, run in runs.items()}
+    table_path = directory.path / f"{flags.probe}.csv"
+    with hold_lock(directory.path / ".lock"):
         write_text(table_path, format_csv(build_rows(results, varied_names)))
-        reporting.report_probe(table_path, directory)
-        exponents.report_exponents(results, varied_names, directory)
+        reporting.report_probe(table_path, directory.path)
+        measurements.report_exponents(results, varied_names, directory.path)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ if __name__ == "__main__":
     flags = parser.parse_flags()  # before importing torch, so that --help and flag errors are immediate
 
 import itertools
+import math
+import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 
@@ -25,9 +27,39 @@ import torch
 
 from config import UserError
 from data.tokens import Tokenizer, get_tokenizer
+from model import Model
 from training.checkpoint import load_model
-from training.device import select_thread_count, tune_allocator
-from training.generation import generate
+from training.hardware import select_thread_count, tune_allocator
+from training.model_checks import find_inconsistent_cache
+
+PREFILL_CHUNK_SIZE = 256  # tokens per forward pass, which bounds the memory for a long prompt
+
+
+@torch.inference_mode()
+def generate(
+    model: Model, prompt: list[int], temperature: float = 1.0, top_k: int | None = None, seed: int = 0
+) -> Iterator[int]:
+    """An infinite iterator of token ids. Limit it with `itertools.islice`."""
+    generator = torch.Generator().manual_seed(seed)
+    cache: dict | None = {}
+    if layer := find_inconsistent_cache(model):
+        print(f"the cached output of {layer} differs, so each token takes a full forward pass", file=sys.stderr)
+        cache = None
+    input_tokens = prompt
+    while True:
+        chunk_size = len(input_tokens) if cache is None else PREFILL_CHUNK_SIZE
+        for chunk in torch.tensor([input_tokens], device=model.config.device).split(chunk_size, 1):
+            hidden = model.compute_hidden(chunk, cache)[0, -1]
+        logits = model.compute_logits(hidden).float().cpu()
+        if top_k and top_k < len(logits):
+            logits[logits < logits.topk(top_k).values[-1]] = -math.inf
+        if temperature > 0:
+            probabilities = ((logits - logits.max()) / temperature).softmax(0)
+            token = int(torch.multinomial(probabilities, 1, generator=generator))
+        else:
+            token = int(logits.argmax())
+        yield token
+        input_tokens = [*input_tokens, token] if cache is None else [token]
 
 
 def decode_stream(tokens: Iterable[int], tokenizer: Tokenizer, context_tokens: list[int]) -> Iterator[str]:
@@ -51,7 +83,7 @@ def main(flags: Namespace) -> None:
     if not (flags.temperature == 0 or 1e-30 < flags.temperature < 1e30):
         raise UserError(f"--temperature {flags.temperature}: must be 0 or a positive number")
     tune_allocator()
-    model = load_model(flags.run, **cli.get_settings(flags))
+    model = load_model(flags.run, **cli.get_given_settings(flags))
     torch.set_num_threads(model.config.threads or select_thread_count())
     tokenizer = get_tokenizer(model.config.tokenizer)
     prompt = tokenizer.encode(flags.prompt).tolist() or [tokenizer.end_of_text]  # which precedes every document

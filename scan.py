@@ -1,4 +1,4 @@
-"""The selective scan and the causal conv for NVIDIA GPUs, in Triton. ops/scan.py and ops/conv.py define them.
+"""The selective scan, the causal conv and the loss's softmax in Triton. ops/ defines them.
 
     h[t] = exp(Δ[t]·A)·h[t-1] + Δ[t]·u[t]·B[t]        y[t] = (Σ_n C[t]·h[t] + D·u[t])·silu(z[t])
 
@@ -16,16 +16,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops import tiles
+from ops import layout
 
-CHUNK = tl.constexpr(tiles.CHUNK)
+CHUNK = tl.constexpr(layout.CHUNK)
 WARP = tl.constexpr(32)
 LOG2E = tl.constexpr(1.4426950408889634)
 TARGET_THREAD_COUNT = 2**16  # with at most a third as many sequences × channels, time is split into segments too
-CONV_TILE = tl.constexpr(tiles.TILE)
+CONV_TILE = tl.constexpr(layout.TILE)
 
 # One binary serves every sequence length and state size.
 jit_dynamic_sizes = triton.jit(do_not_specialize=["chunk_count", "segment_count", "N"])
+SOFTMAX_BLOCK_SIZE = 16384
+SOFTMAX_WARP_COUNT = 32
 
 
 @triton.jit
@@ -432,3 +434,32 @@ def conv_backward(x: Tensor, weights: Tensor, dy: Tensor, dx: Tensor) -> Tensor:
     program_count = x.numel() // (CHUNK * CONV_TILE).value
     launch_kernel(conv_backward_kernel, program_count, x, weights, dy, dx, dweights, *x.shape[1:])
     return dweights.sum(0)
+
+
+@triton.jit
+def softmax_kernel(logits, logsumexp, COLUMN_COUNT: tl.constexpr, BLOCK_SIZE: tl.constexpr):
+    """In place. A row is read twice, the second time from the L2 cache."""
+    row = logits + tl.program_id(0).to(tl.int64) * COLUMN_COUNT
+    row_max = -float("inf")
+    exp_sum = 0.0
+    for start in range(0, COLUMN_COUNT, BLOCK_SIZE):
+        column = start + tl.arange(0, BLOCK_SIZE)
+        x = tl.load(row + column, mask=column < COLUMN_COUNT, other=-float("inf")).to(tl.float32)
+        new_max = tl.maximum(row_max, tl.max(x))
+        exp_sum = exp_sum * tl.exp(row_max - new_max) + tl.sum(tl.exp(x - new_max))
+        row_max = new_max
+    tl.store(logsumexp + tl.program_id(0), row_max + tl.log(exp_sum))
+    for start in range(0, COLUMN_COUNT, BLOCK_SIZE):
+        column = start + tl.arange(0, BLOCK_SIZE)
+        x = tl.load(row + column, mask=column < COLUMN_COUNT, eviction_policy="evict_first").to(tl.float32)
+        tl.store(row + column, tl.exp(x - row_max) * (1 / exp_sum), mask=column < COLUMN_COUNT)
+
+
+def softmax_(logits: Tensor) -> Tensor:
+    """Returns each row's logsumexp."""
+    row_count, column_count = logits.shape
+    logsumexp = logits.new_empty(row_count, dtype=torch.float32)
+    block_size = min(SOFTMAX_BLOCK_SIZE, triton.next_power_of_2(column_count))
+    warp_count = max(1, SOFTMAX_WARP_COUNT * block_size // SOFTMAX_BLOCK_SIZE)
+    launch_kernel(softmax_kernel, row_count, logits, logsumexp, column_count, block_size, num_warps=warp_count)
+    return logsumexp

@@ -5,7 +5,7 @@ The implementation is in sweeps/.
 """
 
 from support import cli
-from sweeps import server
+from sweeps import start_server_early
 
 parser = cli.Parser("sweep", __doc__)
 parser.add_switch("--search", "find the best LR on validation loss without a full grid")
@@ -18,7 +18,7 @@ parser.add_grid()  # an experiment file, and every setting
 if __name__ == "__main__":
     flags = parser.parse_flags()  # before importing torch, so that --help and invalid flags return immediately
     if not flags.dry_run:
-        server.start_server_early()
+        start_server_early()
 
 import io
 import math
@@ -30,15 +30,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import parallel
+from analysis import findings, tables
+from analysis.compare import Group
+from analysis.curves import group_by_cell
 from analysis.findings import select_default_axis
-from analysis.group import Group
+from analysis.verdict import decide_verdict
 from config import Config, UserError
-from sweeps import adaptive_seeds, grid, lr_search, report, results, width_transfer
-from sweeps.directory import SweepDirectory, open_sweep
+from support.directories import CHECKPOINT_NAME
+from sweeps import grid, lr_search, report, results
+from sweeps.directory import SweepDirectory, Task, build_language_model_task, open_sweep
 from sweeps.scheduler import Scheduler, estimate_duration, map_in_threads, open_scheduler
-from sweeps.task import Task, build_language_model_task
-from training import distributed
-from training.run_directory import CHECKPOINT_NAME
+
+MAX_SEEDS = 5
+EXTRA_SEEDS = (123, 456, 789, *range(1000, 1100))
 
 
 def sweep(file: str | os.PathLike | None = None, **options: Any) -> list[Group]:
@@ -57,20 +62,20 @@ def sweep(file: str | os.PathLike | None = None, **options: Any) -> list[Group]:
 def main(flags: Namespace, task: Task | None = None) -> list[Group]:
     if task and flags.keep_checkpoints:
         raise UserError(f"--keep-checkpoints is not supported by {task.script}")
-    with redirect_stdout(io.StringIO()) if distributed.get_rank() > 0 else nullcontext():  # only rank 0 prints
+    with redirect_stdout(io.StringIO()) if parallel.get_rank() > 0 else nullcontext():  # only rank 0 prints
         return run_sweep(flags, task or build_language_model_task(flags.keep_checkpoints))
 
 
 def run_sweep(flags: Namespace, task: Task) -> list[Group]:
     # Build and validate the configs.
-    design = grid.read_design(flags.file, cli.get_settings(flags), task.defaults, flags.laptop)
+    design = grid.read_design(flags.file, cli.get_given_settings(flags), task.defaults, flags.laptop)
     if flags.target_width and not flags.search:
         raise UserError("--target-width needs --search")
     if flags.estimate and flags.search:
         raise UserError("--estimate needs a grid: --search selects each run from the previous results")
-    requested = width_transfer.add_second_width(design.configs) if flags.search else grid.fill_lr_grids(design.configs)
+    requested = lr_search.add_second_width(design.configs) if flags.search else grid.fill_lr_grids(design.configs)
     if flags.target_width:
-        width_transfer.check_target_width(requested, flags.target_width, task)
+        lr_search.check_target_width(requested, flags.target_width, task)
     axis = select_axis(flags.axis, design.axis, grid.get_varied_settings(requested))
     configs = list(dict.fromkeys(map(task.fill_settings, requested)))
     if flags.dry_run:
@@ -83,10 +88,8 @@ def run_sweep(flags: Namespace, task: Task) -> list[Group]:
     suffix = "-laptop" if flags.laptop else ""
     name = (flags.file.stem if flags.file else "sweep-*") + suffix
     directory = open_sweep(design.out, name, configs, task)
-    configs = [directory.manifest.apply_previous_defaults(config, design.explicit_names) for config in configs]
-    requested = [directory.manifest.apply_previous_defaults(config, design.explicit_names) for config in requested]
     max_concurrent_runs = 3 * len(grid.group_by_family(requested)) if flags.search else len(configs)
-    with open_scheduler(directory.manifest, configs, flags.workers, max_concurrent_runs) as scheduler:
+    with open_scheduler(directory, configs, flags.workers, max_concurrent_runs) as scheduler:
         if flags.search:
             if flags.keep_checkpoints:  # a search may reuse any stored run
                 check_checkpoints_exist(directory.stored_runs, directory)
@@ -97,10 +100,10 @@ def run_sweep(flags: Namespace, task: Task) -> list[Group]:
                 print(estimate_duration(configs, scheduler))
                 return []
             if flags.keep_checkpoints:
-                check_checkpoints_exist(map(adaptive_seeds.get_run_name, configs), directory)
+                check_checkpoints_exist(map(get_run_name, configs), directory)
             scheduler.run_grid(configs)
-            max_seeds = flags.most_seeds or design.max_seeds or adaptive_seeds.MAX_SEEDS
-            adaptive_seeds.add_seeds_until_conclusive(configs, directory, scheduler, axis, max_seeds)
+            max_seeds = flags.most_seeds or design.max_seeds or MAX_SEEDS
+            add_seeds_until_conclusive(configs, directory, scheduler, axis, max_seeds)
 
     # Analyze. A search prints its recommendation instead of the verdict on its proxies, which is less strict.
     groups = []
@@ -132,12 +135,11 @@ def run_searches(
     configs: list[Config], target_width: int | None, directory: SweepDirectory, scheduler: Scheduler
 ) -> list[str]:
     """Run one search per family of configs, concurrently. Returns the lines of their recommendations."""
-    task = directory.manifest.task
+    task = directory.task
     names = [name for name in grid.get_varied_settings(configs) if name not in ("lr", "seed")]
-    compute_val_losses = lr_search.build_evaluator(directory, scheduler)
 
     def compute_and_print_losses(configs: list[Config]) -> list[float]:
-        losses = compute_val_losses(configs)
+        losses = scheduler.compute_val_losses(configs)
         for config, loss in zip(configs, losses, strict=True):
             loss_text = f"{loss:.4f}" if math.isfinite(loss) else "diverged"
             print(f"{grid.format_label(config, [*names, 'lr'])}: {loss_text}", flush=True)
@@ -146,18 +148,67 @@ def run_searches(
     def search_family(family: list[Config]) -> list[str]:
         title = grid.format_label(family[0], [name for name in names if name != "width"] or ["arch", "scheme"])
         try:
-            trials = width_transfer.search_widths(family, compute_and_print_losses)
+            trials = lr_search.search_widths(family, compute_and_print_losses)
         except UserError as error:
             return ["", title, f"No recommendation: {error}"]
         widest_config, _ = trials[-1]
         target = task.fill_settings(replace(widest_config, width=target_width or widest_config.width))
         is_language_model = task.script == "train.py"
         corpus_error = lr_search.find_corpus_error(task.load_data(target, None), target) if is_language_model else None
-        return ["", title, *width_transfer.format_recommendation(trials, target_width, task, corpus_error)]
+        return ["", title, *lr_search.format_width_recommendation(trials, target_width, task, corpus_error)]
 
     print(f"searching on validation loss: about {3 * len(configs)} runs", flush=True)
     recommendations = map_in_threads(search_family, grid.group_by_family(configs), scheduler.pool.size)
     return [line for lines in recommendations for line in lines]
+
+
+def add_seeds_until_conclusive(
+    configs: list[Config], directory: SweepDirectory, scheduler: Scheduler, axis: str, max_seeds: int
+) -> None:
+    """Add two seeds at a time at the runs that determine a verdict, until each verdict is conclusive or they have `max_seeds`."""
+    configs_by_name = {get_run_name(config): config for config in configs}
+    while max_seeds > 1 and not scheduler.failures:
+        groups = analyze_groups(directory.path, axis)
+        requested = [config for group in groups for config in find_extra_runs(group, configs_by_name, max_seeds)]
+        assigned = map(directory.assign_directory, requested)
+        extra_configs = [config for config in assigned if get_run_name(config) not in configs_by_name]
+        if not extra_configs:
+            return
+        print(f"a verdict is inconclusive: adding seeds at the LRs that determine it (--most-seeds {max_seeds})")
+        scheduler.run_grid(extra_configs)
+        configs_by_name |= {get_run_name(config): config for config in extra_configs}
+
+
+def get_run_name(config: Config) -> str:
+    return Path(str(config.out)).name
+
+
+def analyze_groups(sweep_directory: Path, axis: str) -> list[Group]:
+    rows = results.build_rows(results.refresh_results(sweep_directory))
+    if not rows or axis not in rows[0]:
+        return []
+    return findings.analyze_table(sweep_directory, tables.format_csv(rows), axis=axis, intervals=False)
+
+
+def find_extra_runs(group: Group, configs_by_name: dict[str, Config], max_seeds: int) -> list[Config]:
+    unresolved_cells = decide_verdict(group.runs, group.summary["axis"]).unresolved_cells
+    templates = {}  # (size, LR) → one of this command's configs in that cell
+    for run, row in zip(group.runs, group.rows, strict=True):
+        if row["run"] in configs_by_name:
+            templates[run.size, run.lr] = configs_by_name[row["run"]]
+    if not unresolved_cells or not set(unresolved_cells) <= templates.keys():
+        return []
+
+    losses = group_by_cell(group.runs)
+    cell_seeds = {
+        (size, lr): {int(seed or templates[size, lr].seed) for seed in losses[size][lr]}
+        for size, lr in unresolved_cells
+    }
+    seed_count = min(max_seeds, min(map(len, cell_seeds.values())) + 2)
+    used_seeds = sorted(set.union(*cell_seeds.values()))
+    seeds = list(dict.fromkeys([*used_seeds, *EXTRA_SEEDS]))[:seed_count]  # equal in every cell, for paired differences
+    cells = [cell for cell in unresolved_cells if len(cell_seeds[cell]) < seed_count]
+    return [replace(templates[cell], seed=seed) for cell in cells for seed in seeds if seed not in cell_seeds[cell]]
 
 
 if __name__ == "__main__":

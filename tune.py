@@ -6,7 +6,7 @@ sweeps/budget_tuning.py its extension to a budget.
 """
 
 from support import cli
-from sweeps import server
+from sweeps import start_server_early
 
 parser = cli.Parser("tune", __doc__)
 parser.add_option("--flops", float, "X", "the run's training FLOPs; --arch may then list several patterns")
@@ -23,7 +23,7 @@ parser.add_settings(recipe="fast", list_names=["arch"])
 if __name__ == "__main__":
     flags = parser.parse_flags()  # before importing torch, so that --help and flag errors are immediate
     if not flags.dry_run:
-        server.start_server_early()
+        start_server_early()
 
 import io
 import os
@@ -36,14 +36,13 @@ from pathlib import Path
 from typing import Any
 
 import data
+import parallel
+from batches import Corpus
 from config import AUTO, Config, UserError, format_flag
-from support.files import to_json, write_json
-from support.locks import hold_lock
+from support.files import hold_lock, to_json, write_json
 from sweeps import budget_tuning, lr_search, proxy_tuning, report, throughput, tuning_report
-from sweeps.directory import open_sweep
+from sweeps.directory import build_language_model_task, open_sweep
 from sweeps.scheduler import open_scheduler
-from sweeps.task import build_language_model_task
-from training import distributed
 from training.flops import count_run_flops, count_step_flops
 from training.resolve import fill_derived_settings
 from training.resume import build_requested_config
@@ -88,10 +87,10 @@ def tune(
         for config in configs:
             budget_tuning.check_pattern(config)
         corpus = load_checked_corpus(replace(configs[0], steps=1, batch_size=1), dry_run)
-        supply = data.measure_supply(corpus, configs[0]) if corpus else data.UNLIMITED_SUPPLY
+        token_counts = data.count_unique_tokens(corpus, configs[0]) if corpus else data.UNLIMITED_TOKENS
         budgets = {replace(config, out=None): get_run_flops(config, set(settings)) for config in configs}
         run_flops = {config: x for config, (x, _) in budgets.items()}
-        plan = budget_tuning.plan_search(run_flops, budget, set(settings), supply)
+        plan = budget_tuning.plan_search(run_flops, budget, set(settings), token_counts)
         notes = list(dict.fromkeys(note for _, notes in budgets.values() for note in notes))
         print(*tuning_report.format_budget_plan(plan), *(notes if dry_run else []), sep="\n", flush=True)
         return {} if dry_run else tune_budget(plan, configs[0].out, workers, notes)
@@ -109,7 +108,7 @@ def tune(
     return tune_run(requested, origin, set(settings), budget, workers, dry_run, notes)
 
 
-def load_checked_corpus(config: Config, dry_run: bool) -> data.Corpus | None:
+def load_checked_corpus(config: Config, dry_run: bool) -> Corpus | None:
     """A dry run downloads nothing, and needs no corpus: it is None then if the text is not on this machine."""
     if dry_run and not data.is_available_locally(config):
         print(f"--data {config.data} was not read, so the plan assumes that no text is repeated")
@@ -131,10 +130,10 @@ def open_search(
     proxies = [fill_derived_settings(config) for config, _ in runs]
     task = build_language_model_task(origin=origin)
     directory = open_sweep(out, "tune-*", proxies, task, list(map(fill_derived_settings, targets)))
-    with open_scheduler(directory.manifest, proxies, workers, 3 * len(proxies)) as scheduler:
+    with open_scheduler(directory, proxies, workers, 3 * len(proxies)) as scheduler:
         scheduler.label_names = ["arch", "width", "depth", "batch_size", "steps", "lr"]
         scheduler.start_progress_bar(sum(count * scheduler.estimate_cost(config) for config, count in runs))
-        yield directory.path, lr_search.build_evaluator(directory, scheduler), scheduler.pool.size
+        yield directory.path, scheduler.compute_val_losses, scheduler.pool.size
     with redirect_stdout(io.StringIO()):  # report.md has the proxies' curves and the corpus's warnings
         report.run_analysis(directory.path)
 
@@ -162,11 +161,11 @@ def tune_run(
         directory, evaluate, worker_count = search
         prediction = proxy_tuning.run_proxies(plan, evaluate, worker_count)
     notes = prediction.notes + notes
-    supply = data.measure_supply(corpus, target)
-    notes += tuning_report.describe_unknown_supply(supply, target)
-    if (epochs := target.steps * target.tokens_per_step / supply.unique_token_count) > 1:
+    token_counts = data.count_unique_tokens(corpus, target)
+    notes += tuning_report.describe_unknown_counts(token_counts, target)
+    if (epochs := target.steps * target.tokens_per_step / token_counts.unique_token_count) > 1:
         notes.append(f"{epochs:.2g} epochs over the training text lower the loss as much as unique text would")
-    command = tuning_report.format_command(requested, prediction.lr, origin, explicit_names)
+    command = tuning_report.format_tuned_command(requested, prediction.lr, origin, explicit_names)
     recommendation = tuning_report.build_recommendation(
         command, prediction.lr, prediction.val_loss, prediction.cost, notes, directory
     )
@@ -188,10 +187,10 @@ def tune_budget(plan: budget_tuning.Plan, out: str | None, workers: int | None, 
     with open_search(out, runs, [config for config, _ in runs], workers, None) as (directory, evaluate, _):
         result = budget_tuning.run_search(plan, evaluate)
     best, *runners_up = result.choices
-    command = tuning_report.format_command(best.config, best.lr)
+    command = tuning_report.format_tuned_command(best.config, best.lr)
     cost = result.spent_flops / count_run_flops(best.config)
     notes = budget_tuning.list_assumptions(plan, result) + notes
-    notes += tuning_report.describe_unknown_supply(plan.supply, best.config)
+    notes += tuning_report.describe_unknown_counts(plan.token_counts, best.config)
     recommendation = tuning_report.build_recommendation(command, best.lr, best.val_loss, cost, notes, directory)
     recommendation["runners_up"] = [tuning_report.summarize_runner_up(x, best, result.law) for x in runners_up]
     from analysis import plots
@@ -205,11 +204,11 @@ def tune_budget(plan: budget_tuning.Plan, out: str | None, workers: int | None, 
 
 
 def main(flags: Namespace) -> None:
-    is_rank0 = distributed.get_rank() == 0  # under torchrun, only rank 0 prints
+    is_rank0 = parallel.get_rank() == 0  # under torchrun, only rank 0 prints
     log_stream = sys.stderr if flags.as_json else sys.stdout
     options = {name: getattr(flags, name) for name in "budget workers dry_run flops gpu_hours gpu init_from".split()}
     with redirect_stdout(log_stream if is_rank0 else io.StringIO()):
-        recommendation = tune(**options, **cli.get_settings(flags))
+        recommendation = tune(**options, **cli.get_given_settings(flags))
     if flags.as_json and is_rank0:
         print(to_json(recommendation, indent=1))
 

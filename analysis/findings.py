@@ -6,15 +6,18 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from analysis import compare, extrapolate, grouping, lr_grid, tables, trackers, transfer_law
+from analysis import compare, extrapolate, grouping, tables, trackers, transfer_law
+from analysis.compare import Group
 from analysis.curves import Curve, Run, compute_mean_curves, find_optimum
-from analysis.group import Group
-from analysis.tables import Table
+from analysis.scaling_law import Point, fit_scaling_law
+from analysis.tables import Row, Table
 from analysis.trackers import normalize_name
 from analysis.verdict import decide_verdict, summarize_runs
 from config import UserError
 
 NAMED_SIZES = "nano micro tiny mini small base medium large xl xxl".split()
+# A law spans the runs that differ in these, which only determine the parameters and the tokens, or are tuned with them.
+SIZE_SETTINGS = "width depth head_dim steps batch_size tokens_per_parameter".split()
 
 
 def select_default_axis(varied: list[str]) -> str:
@@ -33,29 +36,43 @@ def analyze_table(
     predict: float | None = None,
     intervals: bool = True,
     diverged_above: float | None = None,
+    scaling_law: bool = False,
 ) -> list[Group]:
     """The options are analyze.py's flags. `text` replaces the content of the file at `path`."""
-    required = [*(target or {}), lr or "lr", loss or "loss", *(group or [])]
-    table, axis = read_table_with_axis(path, text, axis or next(iter(target or {}), None), required)
-    if not lr:
-        trackers.require_unambiguous_lr(table)
+    target = {normalize_name(name): value for name, value in (target or {}).items()}
+    required = [loss or "loss", *(group or [])]
+    if scaling_law:
+        if axis or between or predict:
+            flag = "--axis" if axis else "--between" if between else "--predict"
+            raise UserError(f"{flag} does not apply to --scaling-law: --target names the columns of sizes")
+        target = sort_target(target)
+        size_columns = list(target) or ["parameters", "tokens"]
+        table = read_table_with_optional_lr(path, text, [*size_columns, *required], lr)
+    else:
+        axis = axis or next(iter(target), None)
+        table, axis = read_table_with_axis(path, text, axis, [*target, lr or "lr", *required])
+        size_columns = [axis, *target]
+        if not lr:
+            trackers.require_unambiguous_lr(table)
     is_native = trackers.is_native_sweep(table)
     lr = normalize_name(lr or "lr")
     loss = normalize_name(loss or ("val_loss" if is_native else "loss"))
-    target = {normalize_name(name): value for name, value in (target or {}).items()}
     group = None if group is None else [normalize_name(name) for name in group]
-    size_columns = [axis, *target]
     reserved = [*size_columns, lr, loss]
 
-    table = trackers.drop_unconfigured_trials(table, [*size_columns, lr])
+    table = trackers.drop_unconfigured_trials(table, size_columns if scaling_law else [*size_columns, lr])
     counters = trackers.find_step_counters(table, size_columns, lr, [*reserved, *(group or [])])
     losses = trackers.read_losses(table, size_columns, loss, counters, diverged_above)
     if all(map(math.isnan, losses)):
         states = ", ".join(sorted(set(table.get_column("status")))) if table.has_columns("status") else "no loss"
         raise UserError(f"no run in {path} is known to have finished ({states})")
+    if scaling_law:
+        runs = trackers.build_runs(table, read_size_tuples(table, size_columns), lr, losses)
+        return build_law_groups(table, runs, reserved + counters, group, loss, target)
+
+    axis = size_columns[0]
     notes = table.notes + trackers.describe_assumptions(table, losses, loss, counters)
     runs = trackers.build_runs(table, read_axis_sizes(table, axis, list(target)), lr, losses)
-
     keyed_runs = key_by_target(table, runs, list(target))
     partition = grouping.find_groups(table, keyed_runs, reserved + counters, group)
     mask = list(map(min, partition.mask, get_range_mask(runs, between, axis)))
@@ -71,7 +88,7 @@ def analyze_table(
             print(f"excluded the group {settings}: none of its runs finished", file=sys.stderr)
             continue
         if grouping.has_repeats(subtable, key_by_target(subtable, members, list(target)), partition.allows_repeats):
-            members = lr_grid.number_repeats(members)
+            members = grouping.number_repeats(members)
         result = build_group(settings, subtable, members, axis, loss, intervals)
         result.summary["notes"] += partition.notes + notes
         if is_native:
@@ -151,8 +168,8 @@ def get_range_mask(runs: list[Run], between: list[str] | None, axis: str) -> lis
 
 
 def build_group(settings: dict, table: Table, runs: list[Run], axis: str, loss: str, intervals: bool) -> Group:
-    is_random_search = not trackers.is_native_sweep(table) and lr_grid.is_random_search(runs)
-    aligned_runs = lr_grid.bin_by_octave(runs) if is_random_search else lr_grid.merge_rounded_lrs(runs)
+    is_random_search = not trackers.is_native_sweep(table) and grouping.is_random_search(runs)
+    aligned_runs = grouping.bin_by_octave(runs) if is_random_search else grouping.merge_rounded_lrs(runs)
     sorted_runs = sort_named_sizes(aligned_runs)
     curves = compute_mean_curves(sorted_runs)
     loss_label = f"ln({loss})" if trackers.is_perplexity(loss) else loss
@@ -181,7 +198,7 @@ def add_recommendation(group: Group, val_losses: list[float]) -> None:
 
 def add_target(group: Group, keyed_runs: list[Run], target: dict[str, float]) -> None:
     # The sizes need no common LRs here, so only a dense search is binned.
-    align_lrs = lr_grid.bin_by_octave if lr_grid.has_dense_lrs(keyed_runs) else lr_grid.merge_rounded_lrs
+    align_lrs = grouping.bin_by_octave if grouping.has_dense_lrs(keyed_runs) else grouping.merge_rounded_lrs
     try:
         estimate = extrapolate.predict_best_lr(compute_mean_curves(align_lrs(keyed_runs)), target)
         group.summary["target"] = {"lr": estimate.value, "low": estimate.low, "high": estimate.high}
@@ -211,3 +228,62 @@ def agrees_with_direct_fit(lr: float, curves: dict[Any, Curve], target_size: flo
     except extrapolate.InsufficientDataError:
         return False
     return max(direct.low, direct.value / 2) <= lr <= min(direct.high, direct.value * 2)
+
+
+def sort_target(target: dict[str, float]) -> dict[str, float]:
+    """The parameters first, and then the tokens."""
+    token_names = [name for name in target if "token" in name or name in trackers.ALIASES["tokens"]]
+    if target and (len(target), len(token_names)) != (2, 1):
+        raise UserError("with --scaling-law, --target takes parameters and tokens, as in parameters=1e9 tokens=2e10")
+    return dict(sorted(target.items(), key=lambda item: item[0] in token_names))
+
+
+def read_table_with_optional_lr(path: Path, text: str | None, required: list[str], lr: str | None) -> Table:
+    """A table without an LR column gets a constant one."""
+    table = trackers.read_table(path, required, text)
+    if lr or {"lr", *trackers.ALIASES["lr"]} & set(table.names):
+        return trackers.read_table(path, [*required, lr or "lr"], text)
+    return table._replace(rows=[Row(row.line, row.cells | {"lr": "1"}) for row in table.rows])
+
+
+def build_law_groups(
+    table: Table, runs: list[Run], reserved: list[str], group: list[str] | None, loss: str, target: dict
+) -> list[Group]:
+    """--scaling-law: fit each experiment's loss against its parameters and tokens."""
+    if group is None:
+        columns = grouping.Columns(table, runs, [*reserved, *SIZE_SETTINGS])
+        group = grouping.select_columns(columns, list(filter(columns.is_setting, columns.candidates)))
+
+    groups = []
+    for indices in grouping.split_rows(table, group):
+        members = grouping.number_repeats([runs[index] for index in indices])
+        rows = [table.rows[index].cells for index in indices]
+        summary = {"group": {name: rows[0][name] for name in group}, "loss": loss, "notes": list(table.notes)}
+        groups.append(build_law_group(summary, members, rows, target))
+    return groups
+
+
+def build_law_group(summary: dict, runs: list[Run], rows: list[dict], target: dict[str, float]) -> Group:
+    curves = compute_mean_curves(runs)
+    group = Group(summary, runs, curves, None, rows)
+    summary["scaling_law"] = None
+    if target and any(len(curve) > 1 for curve in curves.values()):
+        add_target(group, runs, target)
+    elif target:
+        summary["target"] = None
+
+    best_losses = {sizes: min(curve.values(), default=math.inf) for sizes, curve in curves.items()}
+    points = [Point(float(n), float(d), loss) for (n, d), loss in best_losses.items() if math.isfinite(loss)]
+    try:
+        law = fit_scaling_law(points)
+    except extrapolate.InsufficientDataError as error:
+        summary["notes"].append(f"no scaling law: {error}")
+        return group
+    summary["scaling_law"] = law.summarize_coefficients()
+    summary["notes"].append(f"fitted to the best loss at each of {len(points)} sizes, whose noise is {law.noise:.2%}")
+    target_point = Point(*map(float, target.values())) if target else None  # type: ignore[arg-type]
+    if target_point:
+        loss = law.predict_loss(target_point)
+        predicted = {"predicted": loss.value, "low": loss.low, "high": loss.high}
+        summary["target"] = (summary["target"] or {}) | {"loss": predicted}
+    return group._replace(scaling_law=(law, target_point))

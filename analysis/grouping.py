@@ -1,4 +1,4 @@
-"""Select the columns that partition a table into experiments. Different experiments must not share a curve."""
+"""Partitioning a table into experiments, which must not share a curve, and mapping their LRs to one grid."""
 
 import math
 import unicodedata
@@ -7,8 +7,8 @@ from functools import lru_cache
 from statistics import fmean
 from typing import NamedTuple
 
-from analysis import lr_grid, trackers
-from analysis.curves import Run
+from analysis import trackers
+from analysis.curves import REPEAT_PREFIX, Run
 from analysis.tables import Table
 from analysis.trackers import KNOWN_SETTINGS
 from config import UserError
@@ -16,6 +16,8 @@ from config import UserError
 MAX_CATEGORY_COUNT = 8  # a setting with more values may have been sampled from a range
 MAX_GRID_VALUE_COUNT = 32  # a declared setting with more values was sampled
 MIN_RANDOM_CURVE_LENGTH = 6  # the mean run count per curve that a split of a random search must leave
+MAX_ROUNDING_RATIO = 1.02  # LRs at different sizes within this ratio are one LR, rounded differently
+MAX_GRID_LR_COUNT = 200
 
 
 class Grouping(NamedTuple):
@@ -109,7 +111,7 @@ class Columns:
 
 def find_sampled_settings(columns: Columns) -> list[str]:
     """The columns that a random search sampled. They add noise to a curve, and do not define experiments."""
-    if not lr_grid.is_random_search(columns.runs):
+    if not is_random_search(columns.runs):
         has_curves = max(columns.count_lrs_per_curve([]).values()) >= 3
         return [name for name in columns.candidates if has_curves and columns.is_sampled(name)]
 
@@ -137,7 +139,7 @@ def find_groups(table: Table, runs: list[Run], reserved: list[str], requested: l
     columns.candidates = [name for name in columns.candidates if name not in sampled]
     notes = [f"these settings were sampled, so the curves average over them: {', '.join(sampled)}"] if sampled else []
     # A tracker that declares settings declares all of them, so equal rows are repeats.
-    allows_repeats = bool(table.declared or sampled) or lr_grid.is_random_search(runs)
+    allows_repeats = bool(table.declared or sampled) or is_random_search(runs)
 
     settings = requested if requested is not None else list(filter(columns.is_setting, columns.candidates))
     mask = [True] * len(runs)
@@ -211,3 +213,48 @@ def has_repeats(table: Table, runs: list[Run], allows_repeats: bool) -> bool:
         if first_line != row.line:
             return True
     return False
+
+
+def has_dense_lrs(runs: list[Run]) -> bool:
+    return len({run.lr for run in runs}) > MAX_GRID_LR_COUNT
+
+
+def is_random_search(runs: list[Run]) -> bool:
+    """Whether there are too many LRs for a grid, or several sizes that share almost no LR."""
+    if has_dense_lrs(runs):
+        return True
+    lr_count = len({run.lr for run in runs})
+    if len(runs) < 16 or lr_count <= 0.9 * len(runs) or len({run.size for run in runs}) == 1:
+        return False
+    return len({run.lr for run in merge_rounded_lrs(runs)}) > 12
+
+
+def merge_rounded_lrs(runs: list[Run]) -> list[Run]:
+    """Replace 0.001381 at one size by 0.00138, if another size has that LR."""
+    sizes_by_lr = defaultdict(set)
+    for run in runs:
+        sizes_by_lr[run.lr].add(run.size)
+    canonical_lrs = {}
+    canonical_lr = 0.0
+    for lr in sorted(sizes_by_lr):
+        if lr < MAX_ROUNDING_RATIO * canonical_lr and not sizes_by_lr[lr] & sizes_by_lr[canonical_lr]:
+            sizes_by_lr[canonical_lr] |= sizes_by_lr[lr]
+        else:
+            canonical_lr = lr
+        canonical_lrs[lr] = canonical_lr
+    return [run._replace(lr=canonical_lrs[run.lr]) for run in runs]
+
+
+def bin_by_octave(runs: list[Run]) -> list[Run]:
+    """Round each LR to the nearest power of 2. The runs in one bin become repeats."""
+    return number_repeats([run._replace(lr=float(f"{2.0 ** round(math.log2(run.lr)):.3g}")) for run in runs])
+
+
+def number_repeats(runs: list[Run]) -> list[Run]:
+    """Replace each seed by the run's index among the finished runs of its size and LR."""
+    repeat_counts: Counter = Counter()
+    numbered = []
+    for run in runs:
+        repeat_counts[run.size, run.lr] += not math.isnan(run.loss)
+        numbered.append(run._replace(seed=f"{REPEAT_PREFIX}{repeat_counts[run.size, run.lr]}"))
+    return numbered

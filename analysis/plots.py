@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
 from analysis import transfer_law
+from analysis.compare import Group
 from analysis.curves import Curve, find_optimum, is_on_edge
 from analysis.extrapolate import Estimate
-from analysis.group import Group
 from analysis.scaling_law import Law, Point
 
 STYLE: Any = {
@@ -243,7 +243,7 @@ def plot_isoflop(path: Path, panels: dict[str, tuple[Law, Point | None]]) -> Non
             family = target.family if target else 0
             runs = np.array([point for point in law.points if point.family == family])
             products = runs[:, 0] * runs[:, 1]
-            max_product = max(products.max(), target.parameters * target.tokens if target else 0)
+            max_product = max(products.max(), target.parameter_count * target.token_count if target else 0)
             norm = LogNorm(6 * products.min(), 6 * max_product)
             dots = axes.scatter(runs[:, 0], runs[:, 2], c=6 * products, norm=norm, zorder=3, ec="black", lw=0.4)
             for product in np.geomspace(products.min(), max_product, 6):
@@ -253,7 +253,7 @@ def plot_isoflop(path: Path, panels: dict[str, tuple[Law, Point | None]]) -> Non
             if target:
                 loss = law.predict_loss(target)
                 errors = [[loss.value - loss.low], [loss.high - loss.value]]
-                axes.errorbar(target.parameters, loss.value, errors, fmt="*", ms=12, color="C3", capsize=3)
+                axes.errorbar(target.parameter_count, loss.value, errors, fmt="*", ms=12, color="C3", capsize=3)
             axes.set(title=textwrap.fill(title, 44), ylabel="loss: runs, the law, and the target (star)")
             set_log_scale(axes, "x", "parameters")
             axes.figure.colorbar(dots, label="6 × parameters × tokens")

@@ -3,7 +3,7 @@
 import math
 import re
 
-from analysis.group import Group
+from analysis.compare import Group
 from support.formatting import Table, escape_markdown, format_count, format_number, format_table
 
 TITLE = "# Learning-rate transfer"

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import approx_fprime, least_squares
 
 from analysis.extrapolate import INTERVAL_Z_SCORE, Estimate, InsufficientDataError
 
@@ -28,8 +27,8 @@ REPEAT_DECAY_EPOCHS = 15.4  # R* of Muennighoff et al. (2023)
 
 
 class Point(NamedTuple):
-    parameters: float
-    tokens: float
+    parameter_count: float
+    token_count: float
     loss: float = math.nan
     family: int = 0  # families share E and the exponents, and have their own A and B
 
@@ -51,6 +50,8 @@ class Law(NamedTuple):
         return compute_log_losses(theta, np.array([point]), self.reference)[0] + math.log(self.reference.loss)
 
     def compute_std(self, function: Callable[[np.ndarray], float]) -> float:
+        from scipy.optimize import approx_fprime  # slow to import
+
         gradient = approx_fprime(self.theta, function, 1e-6)
         return math.sqrt(max(0.0, gradient @ self.covariance @ gradient))
 
@@ -100,8 +101,8 @@ def build_log_estimate(log_value: float, error: float) -> Estimate:
 def compute_log_losses(theta: np.ndarray, points: np.ndarray, reference: Point) -> np.ndarray:
     alpha, beta, gamma = np.exp(theta[3:6])
     log_A, log_B = (theta[1:3] + theta[6:].reshape(-1, 2)[points[:, 3].astype(int)]).T
-    size_term = log_A - alpha * np.log(points[:, 0] / reference.parameters)
-    data_term = log_B - beta * np.log(points[:, 1] / reference.tokens)
+    size_term = log_A - alpha * np.log(points[:, 0] / reference.parameter_count)
+    data_term = log_B - beta * np.log(points[:, 1] / reference.token_count)
     return np.log(theta[0] + np.exp(gamma * np.logaddexp(size_term, data_term)))
 
 
@@ -119,6 +120,8 @@ def compute_prior_residuals(theta: np.ndarray) -> np.ndarray:
 
 def fit_scaling_law(points: list[Point]) -> Law:
     """`points` has the best loss of each size."""
+    from scipy.optimize import least_squares
+
     if len(points) < MIN_POINT_COUNT:
         raise InsufficientDataError(f"it needs {MIN_POINT_COUNT} sizes with a finite loss, and has {len(points)}")
     array = np.array(points)

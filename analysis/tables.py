@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from config import UserError
-from support.csv_header import MAX_TITLE_LINES, find_header
+from support.formatting import MAX_TITLE_LINES, find_header
 
 DIVERGED = re.compile(r"[-+]?(nan|inf(inity)?|∞)|div(erged)?|#num!|#div/0!", re.IGNORECASE)
 THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.'\s]\d{3})+")

@@ -12,8 +12,7 @@ from typing import Any
 from analysis import tables
 from analysis.curves import Run
 from analysis.tables import DIVERGED, NUMBER, THOUSANDS, Record, Row, Table, parse_numbers, parse_quantity
-from config import DIVERGED_LOSS, Config, UserError
-from support.identity import SETTINGS
+from config import DIVERGED_LOSS, SETTINGS, Config, UserError
 
 # Other tools' names for each column, in order of preference. `value` is Optuna's objective.
 ALIASES = {
@@ -307,10 +306,7 @@ def describe_assumptions(table: Table, losses: list[float], loss: str, counters:
     """Notes on how the table's runs were classified, and on the versions that produced them."""
     if is_native_sweep(table):
         versions = sorted({row.cells.get("version") or "unknown" for row in table.rows})
-        notes = [f"the runs come from several nanohybrid versions: {', '.join(versions)}"] if len(versions) > 1 else []
-        if table.has_columns("flops") and set(versions) & {"0.2.0", "0.3.0"}:
-            notes.append("FLOPs from before 0.4.0 count only the weights, and are omitted beside newer ones")
-        return notes
+        return [f"the runs come from several nanohybrid versions: {', '.join(versions)}"] if len(versions) > 1 else []
     notes = []
     if not table.has_columns("status") and not counters:
         notes.append("the table has no state or step column, so every run with a loss is assumed to have finished")

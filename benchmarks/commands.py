@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from benchmarks import Candidate, Rows, Workload, measure_seconds
 from benchmarks.steps import build_step
-from benchmarks.timing import Candidate, Rows, Workload, measure_seconds
 from config import Config
-from training.device import use_threads
-from training.import_graph import ROOT
+from support.identity import ROOT
+from training.hardware import use_threads
 from training.resolve import resolve_config
 
 SMALL_RUN = "--arch MH --width 64 --depth 2 --batch-size 8 --steps 600"

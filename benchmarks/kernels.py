@@ -9,15 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks import peers
-from benchmarks.timing import Candidate, Rows, Workload, capture_on_gpu
+from benchmarks import Candidate, Rows, Workload, capture_on_gpu, peers
 from config import Config
-from data.tokens import VOCAB_SIZES
+from extra_layers.mamba2 import ssd
 from ops import causal_conv1d, selective_scan
 from ops.delta_rule import delta_rule
 from ops.linear_attention import linear_attention
-from ops.loss import linear_cross_entropy
-from ops.ssd import ssd
 
 
 def make_sequence(config: Config, *channels: int) -> Tensor:
@@ -86,20 +83,6 @@ def build_conv_rows(config: Config) -> Rows:
     else:
         candidates["torch conv1d"] = build_candidate(peers.torch_conv, x, *weights)
     yield "conv", candidates
-
-
-def build_loss_rows(config: Config) -> Rows:
-    vocab_size = VOCAB_SIZES["cl100k_base" if config.device == "cuda" else "gpt2"]
-    hidden = make_sequence(config, config.width)
-    padded_weight = torch.randn(vocab_size + -vocab_size % 64, config.width, device=config.device) / config.width
-    targets = torch.randint(vocab_size, hidden.shape[:2], device=config.device)
-    compiled_loss = torch.compile(peers.plain_loss, dynamic=False)
-    candidates = {
-        "ours": build_candidate(linear_cross_entropy, hidden, padded_weight[:vocab_size], targets),
-        "torch": build_candidate(peers.plain_loss, hidden, padded_weight, targets),
-        "torch, compiled": build_candidate(compiled_loss, hidden, padded_weight, targets),
-    }
-    yield f"head and loss, vocabulary {vocab_size:,}", candidates
 
 
 def build_linear_attention_rows(config: Config) -> Rows:

@@ -13,8 +13,9 @@ from config import Config
 from layers import Context
 from model import to_autocast_dtype
 from ops.loss import pad_vocabulary
-from training.cuda_graph import capture_cuda_graph
-from training.setup import build_meta_model, build_model_and_optimizers
+from trainer import capture_cuda_graph
+from training.flops import build_meta_model
+from training.resolve import start_training
 
 
 def mambapy_scan(
@@ -125,7 +126,7 @@ def build_mamba_ssm_step(config: Config, cuda_graph: bool = False) -> Callable[[
     import causal_conv1d  # noqa: F401  # without it, mamba-ssm silently falls back from its fused path
     from mamba_ssm import Mamba
 
-    model: Any = build_model_and_optimizers(replace(config, compile=False))[0]
+    model: Any = start_training(replace(config, compile=False))[0]
     model.head.weight = nn.Parameter(pad_vocabulary(model.head.weight.detach(), torch.float32).normal_(0, 0.02))
     run_block = torch.compile(run_mamba_ssm_block, dynamic=False)
     compiled_loss = torch.compile(plain_loss, dynamic=False)

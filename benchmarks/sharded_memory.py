@@ -12,10 +12,10 @@ from argparse import Namespace
 
 import psutil
 
+import parallel
 import train
 from support import cli
-from training import distributed
-from training.device import tune_allocator
+from training.hardware import tune_allocator
 
 DEFAULTS: dict = dict(
     recipe="fast", arch="MHMH", width=1024, steps=2, batch_size=4, seq_len=16, val_tokens=64, device="cpu"
@@ -28,15 +28,15 @@ parser.add_settings("recipe", "arch", "width", "depth")
 
 def main(flags: Namespace) -> None:
     tune_allocator()
-    settings: dict = DEFAULTS | cli.get_settings(flags) | {"fsdp": True, "quiet": True}
-    with distributed.init_process_group("cpu"), tempfile.TemporaryDirectory() as local_directory:
-        directory = distributed.broadcast_from_rank0(lambda: local_directory)
+    settings: dict = DEFAULTS | cli.get_given_settings(flags) | {"fsdp": True, "quiet": True}
+    with parallel.init_process_group("cpu"), tempfile.TemporaryDirectory() as local_directory:
+        directory = parallel.broadcast_from_rank0(lambda: local_directory)
         train.train(**settings | WARMUP, out=f"{directory}/warmup")  # loads every library and kernel
         idle_bytes = psutil.Process().memory_info().rss
         result = train.train(**settings, out=f"{directory}/run")
     peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in KiB on Linux
     print(
-        f"rank {distributed.get_rank()} of {distributed.get_world_size()}: {result['parameters']:,} parameters, "
+        f"rank {parallel.get_rank()} of {parallel.get_world_size()}: {result['parameters']:,} parameters, "
         f"{(peak_bytes - idle_bytes) / 2**20:,.0f} MiB above {idle_bytes / 2**20:,.0f} MiB idle"
     )
 

@@ -1,36 +1,31 @@
-"""Benchmark cases for whole training steps, sampling and tokenization."""
+"""Benchmark cases for whole training steps and for sampling."""
 
-import importlib
-import io
 import itertools
-import os
+import tempfile
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+import batches
 import data
-import train
-from benchmarks import peers
+import trainer
+from batches import Corpus
+from benchmarks import Candidate, Rows, Workload, capture_on_gpu, peers
 from benchmarks.kernels import make_sequence
-from benchmarks.timing import Candidate, Rows, Workload, capture_on_gpu
 from config import RECIPES, Config
-from data.cache import write_tokens
-from data.readers import read_files
-from data.sources import find_files
-from data.tokens import VOCAB_SIZES, get_tokenizer
+from data.tokens import VOCAB_SIZES
 from model import get_block_letters
-from optim import Muon
-from training.distributed import to_device
-from training.flops import count_step_flops
-from training.generation import generate
-from training.gpus import get_gpu
-from training.resolve import resolve_config
-from training.setup import build_meta_model, build_model_and_optimizers, count_parameters
+from parallel import to_device
+from sample import generate
+from training.flops import build_meta_model, count_parameters, count_step_flops
+from training.hardware import get_gpu
+from training.resolve import resolve_config, start_training
 
 EAGER_ATTENTION = {"attn_implementation": "eager"}
 ATTENTION_VARIANTS = {name: {"attn_implementation": name} for name in ("sdpa", "eager")}
@@ -44,11 +39,13 @@ PEER_VARIANTS: dict[str, dict[str, dict]] = {  # an architecture → transformer
     "D": {"chunked": {}},
     "P": ATTENTION_VARIANTS,
 }
+TOKEN_COUNT = 400
+PROMPT = [1] * 10
 
 
-def make_random_corpus(config: Config) -> data.Corpus:
+def make_random_corpus(config: Config) -> Corpus:
     tokens = np.random.default_rng(0).integers(VOCAB_SIZES[data.get_tokenizer_name(config)], size=2**20)
-    return data.Corpus(tokens, tokens, "random")
+    return Corpus(tokens, tokens, "random")
 
 
 def build_step(config: Config, step_count: int = 1, **changes: Any) -> Candidate:
@@ -56,14 +53,14 @@ def build_step(config: Config, step_count: int = 1, **changes: Any) -> Candidate
 
     def set_up() -> Workload:
         resolved = resolve_config(replace(config, steps=10**4, **changes))
-        steps = train.run_steps(*build_model_and_optimizers(resolved), resolved, make_random_corpus(resolved))
+        steps = trainer.run_steps(*start_training(resolved), resolved, make_random_corpus(resolved))
         return lambda: list(itertools.islice(steps, step_count))
 
     return set_up
 
 
 def build_peer_step(build_step_function: Callable[..., Callable], config: Config, **options: Any) -> Candidate:
-    batch = to_device(data.get_train_batch(make_random_corpus(config), config, 0), config.device)
+    batch = to_device(batches.get_train_batch(make_random_corpus(config), config, 0), config.device)
     return lambda: partial(build_step_function(config, **options), batch)
 
 
@@ -123,37 +120,10 @@ def build_transformers_rows(config: Config) -> Rows:
     yield title, candidates | {"bound: matmuls": build_matmul_bound(config)}
 
 
-def build_layer_rows(config: Config) -> Rows:
-    for arch in "D", "P":
-        yield from build_transformers_rows(replace(config, arch=arch))
-    candidates = {}
-    for name, version in ("ours", 2), ("ours, Mamba-3", 3):
-        for suffix, compile in list_compile_modes(config).items():
-            candidates[name + suffix] = build_step(config, arch="M", mamba=version, compile=compile)
-    yield "step, Mamba-2", candidates
-
-
 def build_recipe_rows(config: Config) -> Rows:
     for tokenizer in "bytes", "gpt2-4k":
         build = partial(build_step, config, tokenizer=tokenizer, compile=False)
         yield f"step, MHMH, {tokenizer}", {"ours": build(), "ours, --recipe fast": build(**RECIPES["fast"])}
-
-
-def build_optimizer_rows(config: Config) -> Rows:
-    config = replace(config, compile=False)
-    others = {f"ours, {name}": build_step(config, 10, optimizer=name) for name in ("sophia", "muon")}
-    yield "10 steps, MHMH", {"ours": build_step(config, 10)} | others
-
-    def set_up_muon(build_optimizer: Callable[[list[dict]], Any]) -> Workload:
-        _, (_, muon) = build_model_and_optimizers(replace(config, optimizer="muon"))
-        groups = [{"params": group["params"], "lr": 1e-3, "weight_decay": 0.1} for group in muon.param_groups]
-        for group in groups:
-            for tensor in group["params"]:
-                tensor.grad = torch.randn_like(tensor)
-        return build_optimizer(groups).step
-
-    optimizers: dict[str, Any] = {"ours": partial(Muon, dtype=torch.bfloat16), "torch": torch.optim.Muon}
-    yield "Muon's update", {name: partial(set_up_muon, build) for name, build in optimizers.items()}
 
 
 def build_narrow_rows(config: Config) -> Rows:
@@ -163,21 +133,11 @@ def build_narrow_rows(config: Config) -> Rows:
         yield f"10 of the demo's steps at width {width}", {"ours": build_step(config, 10, width=width)}
 
 
-def build_length_rows(config: Config) -> Rows:
-    """Every step has 8,192 tokens, so a cost that is linear in the length gives equal times."""
-    for arch in "MNG":
-        build = partial(build_step, config, arch=arch, depth=2, compile=False)
-        candidates = {"ours": build(seq_len=128, batch_size=64)}
-        for length in 1024, 8192:
-            candidates[f"ours, length {length}"] = build(seq_len=length, batch_size=8192 // length)
-        yield f"step, 2 {arch} blocks, 8,192 tokens", candidates
-
-
 def build_sampling_rows(config: Config) -> Rows:
     config = replace(config, arch="M", dtype="float32", compile=False)
 
-    def set_up_ours(prompt_length: int) -> Workload:
-        tokens = generate(build_model_and_optimizers(config)[0].eval(), [0] * prompt_length)
+    def set_up_nanohybrid(prompt_length: int) -> Workload:
+        tokens = generate(start_training(config)[0].eval(), [0] * prompt_length)
         return lambda: list(itertools.islice(tokens, 100))
 
     def set_up_transformers() -> Workload:
@@ -185,22 +145,32 @@ def build_sampling_rows(config: Config) -> Rows:
         prompt = torch.ones(1, 1, dtype=torch.long, device=config.device)
         return partial(model.generate, prompt, do_sample=True, top_k=0, min_new_tokens=100, max_new_tokens=100)
 
-    candidates: dict = {"ours": partial(set_up_ours, 10), "ours, after 2,000 tokens": partial(set_up_ours, 2000)}
+    candidates: dict = {
+        "ours": partial(set_up_nanohybrid, 10),
+        "ours, after 2,000 tokens": partial(set_up_nanohybrid, 2000),
+    }
     yield "100 sampled tokens, M", candidates | {"transformers": set_up_transformers}
 
 
-def build_tokenizer_rows(config: Config) -> Rows:
-    files = 9 * find_files("builtin")[0]
-    name = "cl100k_base"
+def build_generation_rows(config: Config) -> Rows:
+    """An exported hybrid under transformers' `generate`, against sample.py's generator."""
+    config = resolve_config(replace(config, arch="MH", dtype="float32", compile=False))
+    model = start_training(config)[0].eval().requires_grad_(False)
 
-    def set_up_ours() -> Workload:
-        get_tokenizer(name)
-        return lambda: write_tokens(io.BytesIO(), read_files(files, ""), name, np.dtype(np.uint32), None)
+    def set_up_nanohybrid() -> Workload:
+        return lambda: list(itertools.islice(generate(model, PROMPT), TOKEN_COUNT))
 
-    def set_up_tiktoken() -> Workload:
-        encoding = importlib.import_module("tiktoken").get_encoding(name)
-        texts = [path.read_text(encoding="utf-8") for path in files]
-        return partial(encoding.encode_ordinary_batch, texts, num_threads=os.cpu_count())
+    def set_up_exported() -> Workload:
+        from transformers import AutoModelForCausalLM
 
-    megabytes = sum(path.stat().st_size for path in files) / 1e6
-    yield f"tokenizing {megabytes:.0f} MB", {"ours": set_up_ours, "tiktoken's batch call": set_up_tiktoken}
+        from interop.writer import write_model
+
+        with tempfile.TemporaryDirectory() as directory:
+            write_model(start_training(replace(config, device="cpu"))[0].eval(), Path(directory))
+            exported = AutoModelForCausalLM.from_pretrained(directory, trust_remote_code=False).to(config.device)
+        prompt = torch.tensor([PROMPT], device=config.device)
+        # With no EOS token, `generate` never stops early.
+        options = dict(do_sample=True, top_k=0, eos_token_id=None, max_new_tokens=TOKEN_COUNT)
+        return partial(exported.generate, prompt, **options)
+
+    yield f"{TOKEN_COUNT} sampled tokens, MH", {"ours": set_up_nanohybrid, "exported, in transformers": set_up_exported}

@@ -12,15 +12,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
+import batches
 import data
-import train
+import trainer
+from batches import Corpus
+from benchmarks import Rows, Workload, time_candidates
 from benchmarks.steps import build_step
-from benchmarks.timing import Rows, Workload, time_candidates
 from config import RECIPES, Config
 from data.tokens import get_vocab_size
-from training.distributed import to_device
-from training.resolve import resolve_config
-from training.setup import build_model_and_optimizers
+from parallel import to_device
+from training.resolve import resolve_config, start_training
 
 # The defaults of nanochat's training script. It scales them by √(tokens per step / NANOCHAT_BATCH_TOKENS).
 NANOCHAT_LRS = {"embedding_lr": 0.3, "unembedding_lr": 0.008, "matrix_lr": 0.02, "scalar_lr": 0.5}
@@ -52,34 +53,34 @@ def build_time_to_loss_rows(config: Config) -> Rows:
     yield title, {"ours": step_count * step_seconds["ours"], peer_name: config.steps * step_seconds["peer"]}
 
 
-def find_step_count(config: Config, corpus: data.Corpus, target_loss: float) -> float:
+def find_step_count(config: Config, corpus: Corpus, target_loss: float) -> float:
     """Ours, untuned: change the steps until two runs bracket `target_loss`, and interpolate in log steps."""
     steps = config.steps // 2
-    loss = train_ours(replace(config, steps=steps), corpus)
+    loss = train_nanohybrid(replace(config, steps=steps), corpus)
     factor = 0.75 if loss < target_loss else 1.5
     for _ in range(MAX_SEARCH_STEPS):
         next_steps = max(1, round(steps * factor))
-        next_loss = train_ours(replace(config, steps=next_steps), corpus)
+        next_loss = train_nanohybrid(replace(config, steps=next_steps), corpus)
         if (next_loss < target_loss) != (loss < target_loss):
             return steps * (next_steps / steps) ** ((target_loss - loss) / (next_loss - loss))
         steps, loss = next_steps, next_loss
     return math.nan
 
 
-def train_ours(config: Config, corpus: data.Corpus) -> float:
-    model, optimizers = build_model_and_optimizers(config)
-    for _ in train.run_steps(model, optimizers, config, corpus):
+def train_nanohybrid(config: Config, corpus: Corpus) -> float:
+    model, optimizers = start_training(config)
+    for _ in trainer.run_steps(model, optimizers, config, corpus):
         pass
-    return train.compute_val_loss(model, config, corpus)
+    return trainer.compute_val_loss(model, config, corpus)
 
 
-def train_nanochat(config: Config, corpus: data.Corpus, lr_factor: float) -> float:
+def train_nanochat(config: Config, corpus: Corpus, lr_factor: float) -> float:
     take_step, model = build_nanochat(config, corpus, lr_factor)
     for step in range(config.steps):
         take_step(step)
     with torch.no_grad():
-        batches = to_device(data.get_val_batch(corpus, config), config.device).split(config.batch_size)
-        loss = sum(compute_loss(model, batch).item() * len(batch) for batch in batches) / sum(map(len, batches))
+        val_batches = to_device(batches.get_val_batch(corpus, config), config.device).split(config.batch_size)
+        loss = sum(compute_loss(model, batch).item() * len(batch) for batch in val_batches) / sum(map(len, val_batches))
     return loss if math.isfinite(loss) else math.inf
 
 
@@ -87,7 +88,7 @@ def compute_loss(model: Callable, batch: Tensor) -> Tensor:
     return model(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
 
 
-def build_nanochat(config: Config, corpus: data.Corpus, lr_factor: float) -> tuple[Callable[[int], None], Callable]:
+def build_nanochat(config: Config, corpus: Corpus, lr_factor: float) -> tuple[Callable[[int], None], Callable]:
     """A function that takes a step with nanochat's optimizer and LR schedule, and nanochat's model."""
     from nanochat.gpt import GPT, GPTConfig
 
@@ -107,7 +108,7 @@ def build_nanochat(config: Config, corpus: data.Corpus, lr_factor: float) -> tup
             group["lr"] = group["initial_lr"] * min(warmup, 1, decay)
             if group["kind"] == "muon":
                 group["momentum"] = 0.85 + 0.12 * min(step / 400, 1)
-        compute_loss(compiled_model, to_device(data.get_train_batch(corpus, config, step), config.device)).backward()
+        compute_loss(compiled_model, to_device(batches.get_train_batch(corpus, config, step), config.device)).backward()
         optimizer.step()
         model.zero_grad()
 

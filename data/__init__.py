@@ -9,11 +9,9 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from batches import Component, Corpus, count_used_sequences, divide_sequences, get_val_batch, list_components
 from config import Config
-from data.batches import count_used_sequences, get_train_batch, get_val_batch  # noqa: F401 (for the training loop)
-from data.corpus import Component, Corpus, list_components
 from data.loading import get_tokenizer_name, is_available_locally, load_corpus, load_without_tails, read_tails  # noqa: F401
-from data.mixture import divide_sequences
 from data.sources import get_known_token_count
 from data.tokens import count_predicted_bytes, get_tokenizer
 
@@ -49,7 +47,7 @@ def count_epochs(corpus: Corpus, config: Config) -> float:
     return max(count_epochs_by_source(corpus, config).values())
 
 
-class TextSupply(NamedTuple):
+class TokenCounts(NamedTuple):
     """How much text a run can draw on."""
 
     sources: list[tuple[float, float]]  # each one's weight, and its number of unique tokens
@@ -65,10 +63,10 @@ class TextSupply(NamedTuple):
         return math.inf
 
 
-UNLIMITED_SUPPLY = TextSupply([(1.0, math.inf)])
+UNLIMITED_TOKENS = TokenCounts([(1.0, math.inf)])
 
 
-def measure_supply(corpus: Corpus, config: Config) -> TextSupply:
+def count_unique_tokens(corpus: Corpus, config: Config) -> TokenCounts:
     """A partly read hub dataset of unknown size is treated as infinite."""
     sources = []
     for name, weight, source, _ in list_components(corpus, config.data):
@@ -76,7 +74,7 @@ def measure_supply(corpus: Corpus, config: Config) -> TextSupply:
         if source.is_partial:
             token_count = get_known_token_count(name, get_tokenizer_name(config)) or math.inf
         sources.append((weight, token_count))
-    return TextSupply(sources)
+    return TokenCounts(sources)
 
 
 def build_phase_record(corpus: Corpus, previous_phase: dict | None = None, sequence_count: int = 0) -> dict:

@@ -18,9 +18,8 @@ from data.files import get_cache_directory
 from data.readers import CHUNK_SIZE, TextStream, read_files
 from data.sources import FileSelection, find_files, get_hub_dataset
 from data.tokens import get_tokenizer, get_tokenizer_id, get_vocab_size, is_custom, is_lossy
-from support.files import hash_repr, open_atomic, write_json
-from support.locks import hold_lock
-from support.syntax import hash_syntax
+from support.files import hash_repr, hold_lock, open_atomic, write_json
+from support.identity import hash_syntax
 
 MAX_VAL_TOKENS = 2**20  # caps the validation split, which is otherwise the last tenth
 FIRST_HUB_TOKENS = 2**24  # of a streamed dataset. They identify it, and end in its validation split

@@ -8,8 +8,7 @@ from config import UserError
 from data.files import get_cache_directory
 from data.readers import TextStream, chunk_documents
 from data.tables import MissingFieldError
-from support.files import hash_repr, write_text
-from support.locks import hold_lock
+from support.files import hash_repr, hold_lock, write_text
 
 REQUEST_TIMEOUT = 5  # in seconds; `datasets` itself retries for minutes when offline
 

@@ -6,9 +6,10 @@ from functools import partial
 
 import numpy as np
 
+import batches
+from batches import Component, Corpus, list_components
 from config import Config, UserError
-from data import batches, cache, validation
-from data.corpus import Component, Corpus, list_components
+from data import cache, validation
 from data.mixture import parse_mixture
 from data.sources import get_hub_dataset, is_local, list_candidates
 from data.tokens import get_tokenizer

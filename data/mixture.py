@@ -4,7 +4,6 @@ import glob
 import math
 import os
 import re
-from collections.abc import Sequence
 
 from config import UserError
 
@@ -32,12 +31,3 @@ def parse_mixture(data: str) -> dict[str, float]:
             raise UserError(f"--data {data}: {source} is listed twice")
         weights[source] = weight
     return {source: float(f"{weight / sum(weights.values()):.12g}") for source, weight in weights.items()}
-
-
-def divide_sequences(sequence_count: int, weights: Sequence[float]) -> list[int]:
-    """How many of the first `sequence_count` sequences come from each source. No count falls as that number rises."""
-    counts = []
-    for index, weight in enumerate(weights):
-        counts.append(math.floor(sequence_count * (weight / sum(weights[index:])) + 0.5))
-        sequence_count -= counts[-1]
-    return counts

@@ -9,8 +9,8 @@ from functools import lru_cache
 
 import numpy as np
 
+from batches import Corpus
 from config import Config, UserError
-from data.corpus import Corpus
 from support.files import hash_repr
 
 MAX_KEY_COUNT = 128  # keys are the token ids below this, and values start here

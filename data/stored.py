@@ -12,10 +12,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from batches import Corpus
 from config import Config, UserError
 from data import cache, readers, sources
 from data.cache import TokenFile
-from data.corpus import Corpus
 from data.files import get_cache_directory, get_format_suffix
 from data.tokens import get_tokenizer, get_tokenizer_id, is_custom
 from data.validation import build_corpus

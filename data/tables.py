@@ -15,7 +15,7 @@ from typing import Any
 
 from config import UserError
 from data.files import get_format_suffix, open_binary, open_text
-from support.csv_header import MAX_TITLE_LINES, find_header
+from support.formatting import MAX_TITLE_LINES, find_header
 
 Documents = Iterator[str | None]  # None for an empty cell
 PARQUET_BUFFER_SIZE = 2**20  # in bytes; without it, pyarrow loads the column of a whole row group

@@ -12,8 +12,7 @@ import numpy as np
 
 from config import UserError
 from data.files import get_cache_directory
-from support.files import hash_repr, write_text
-from support.locks import hold_lock
+from support.files import hash_repr, hold_lock, write_text
 
 # Hard-coded so that --dry-run works offline. GPT-NeoX's size is padded, as in Pythia.
 VOCAB_SIZES = {"bytes": 256, "gpt2-4k": 4096, "gpt2": 50257, "cl100k_base": 100277, "gpt-neox": 50304}
@@ -148,7 +147,7 @@ def download_tokenizer_json(repository: str) -> str:
     return Path(path).read_text(encoding="utf-8-sig")
 
 
-def parse_json(text: str, name: str) -> tuple[Any, int]:
+def load_tokenizer_json(text: str, name: str) -> tuple[Any, int]:
     """The `tokenizers.Tokenizer` and its end-of-text id. An end-of-text token is added if there is none."""
     import tokenizers
 
@@ -177,7 +176,7 @@ def compile_tokenizer(tokenizer: Any) -> Any:
 
 @cache
 def build_json_tokenizer(text: str, name: str) -> Tokenizer:
-    parsed, end_of_text = parse_json(text, name)
+    parsed, end_of_text = load_tokenizer_json(text, name)
     tokenizer = compile_tokenizer(parsed)
     if tokenizer is parsed:  # tokenizers 0.23, where only the batch methods release the GIL
         tokenizer.encode_special_tokens = True

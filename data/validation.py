@@ -12,8 +12,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from batches import Corpus
 from data.cache import TokenFile, ensure_token_file, get_train_size
-from data.corpus import Corpus
 from data.sources import format_file_total, format_paths
 from data.tokens import get_tokenizer, get_tokenizer_id, is_custom
 from support.files import hash_repr

@@ -7,7 +7,7 @@ It takes sweep.py's flags. A model of your own needs three things:
 
 1. A role for each tensor. roles.py infers most; here the input layer is named `embedding`, and the last `head`.
 2. A training loop with `param.initialise`, `make_optimizers` and `set_lr`.
-3. A `Task`, whose `train` opens the run's directory and writes result.json there.
+3. A `Task`, which tells the sweep how to load the data and train a run.
 """
 
 import sys
@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))  # in a checkout only: the
 import hashlib
 import math
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -34,13 +34,9 @@ from config import Config, UserError
 from data.sources import find_hub_error
 from optim import make_optimizers, set_lr
 from support import cli
-from sweeps.task import Task
-from training.device import select_device, select_thread_count, use_threads
+from sweeps.directory import Task, train_and_store
 from training.metrics import summarize_losses
-from training.run_directory import open_run_directory, write_result
-from training.source_hash import Source
 
-SOURCE = Source(__file__)  # a sweep never mixes results from before and after an edit to this file
 CIFAR_REPOSITORY = "uoft-cs/cifar100"
 DEFAULTS: dict[str, list] = {"data": ["cifar100"], "depth": [3], "width": [32, 64, 128], "dtype": ["float32"]}
 
@@ -110,41 +106,34 @@ def compute_loss(model: CNN, images: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(model((images.to(device) - 127.5) / 64), labels.to(device))
 
 
-def train_step(
-    model: CNN, optimizers: list[Optimizer], config: Config, step: int, images: Tensor, labels: Tensor
-) -> float:
-    set_lr(optimizers, config, step)
-    model.zero_grad()
-    loss = compute_loss(model, images, labels)
-    loss.backward()
-    nn.utils.clip_grad_norm_(model.parameters(), config.clip or math.inf)
-    for optimizer in optimizers:
-        optimizer.step()
-    return loss.item()
+def load_data(config: Config, record: dict | None) -> Images:
+    return load_images(config.data)
 
 
-def train(config: Config) -> dict:
-    config = replace(config, device=select_device(config.device))
-    images, labels, data_hash, _ = load_images(config.data)
+def train(config: Config, dataset: Images) -> dict:
+    images, labels, *_ = dataset
     val_count = len(labels) // 10  # the first val_count images are the validation set
-
-    run_context = open_run_directory(config, SOURCE.get_hashes(), lambda record: data_hash)
-    with run_context as output, use_threads(config.threads or select_thread_count()):
-        model, optimizers = build_model_and_optimizers(config, int(labels.max()) + 1)
-        generator = torch.Generator().manual_seed(config.seed)
-        losses = []
-        for step in range(config.steps):
-            indices = torch.randint(val_count, len(labels), (config.batch_size,), generator=generator)
-            losses.append(train_step(model, optimizers, config, step, images[indices], labels[indices]))
-            if not math.isfinite(losses[-1]):
-                break
-        with torch.no_grad():
-            total_loss = 0.0
-            for indices in torch.arange(val_count).split(256):
-                total_loss += compute_loss(model, images[indices], labels[indices]).item() * len(indices)
-        result = summarize_losses(losses, total_loss / val_count, config.steps)
-        result["epochs"] = config.steps * config.batch_size / (len(labels) - val_count)
-        return write_result(output.directory, result)
+    model, optimizers = build_model_and_optimizers(config, int(labels.max()) + 1)
+    generator = torch.Generator().manual_seed(config.seed)
+    losses = []
+    for step in range(config.steps):
+        indices = torch.randint(val_count, len(labels), (config.batch_size,), generator=generator)
+        set_lr(optimizers, config, step)
+        model.zero_grad()
+        loss = compute_loss(model, images[indices], labels[indices])
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), config.clip or math.inf)
+        for optimizer in optimizers:
+            optimizer.step()
+        losses.append(loss.item())
+        if not math.isfinite(losses[-1]):
+            break
+    total_loss = 0.0
+    with torch.no_grad():
+        for indices in torch.arange(val_count).split(256):
+            total_loss += compute_loss(model, images[indices], labels[indices]).item() * len(indices)
+    result = summarize_losses(losses, total_loss / val_count, config.steps)
+    return result | {"epochs": config.steps * config.batch_size / (len(labels) - val_count)}
 
 
 def fill_settings(config: Config) -> Config:
@@ -159,10 +148,8 @@ def fill_settings(config: Config) -> Config:
 TASK = Task(
     fill_settings=fill_settings,
     count_flops=lambda config: 6 * 9 * config.width**2 * config.depth * 64 * config.batch_size * config.steps,
-    estimate_memory=lambda config: 2**30,
-    load_data=lambda config, record: load_images(config.data),
-    source=SOURCE,
-    train=train,
+    load_data=load_data,
+    train=partial(train_and_store, load_data, train),
     defaults=DEFAULTS,
     script="examples/cnn.py",
 )

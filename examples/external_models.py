@@ -11,6 +11,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))  # in a checkout only: the wheel omits this line
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,20 +19,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import batches
 import data
 import param
 import sweep
+from batches import Corpus
 from config import Config, UserError
 from optim import make_optimizers, set_lr
+from parallel import to_device
 from support import cli
-from sweeps.task import Task, load_corpus
-from training.device import select_device, select_thread_count, use_threads
-from training.distributed import to_device
+from sweeps.directory import Task, train_and_store
 from training.metrics import summarize_losses
-from training.run_directory import open_run_directory, write_result
-from training.source_hash import Source
+from training.run import load_run_corpus
 
-SOURCE = Source(__file__)
 MODEL_NAMES = ("llama", "gpt2", "mamba2", "qwen3-next", "mixtral", "encoder")
 VOCAB_SIZE = 256
 
@@ -83,30 +83,27 @@ def compute_loss(model: nn.Module, batch: Tensor) -> Tensor:
     return F.cross_entropy(model(batch[:, :-1]).logits.flatten(0, 1), batch[:, 1:].flatten())
 
 
-def train(config: Config) -> dict:
-    config = replace(config, device=select_device(config.device))
-    corpus = data.load_corpus(config)
-    run_context = open_run_directory(config, SOURCE.get_hashes(), lambda record: corpus.hash)
-    with run_context as output, use_threads(config.threads or select_thread_count()):
-        torch.manual_seed(config.seed)
-        model = build_external_model(config.arch, config.width, config.seq_len, config.depth, config.head_dim)
-        param.initialise(model.to(config.device), config)
-        optimizers = make_optimizers(model, config)
-        losses = []
-        for step in range(config.steps):
-            set_lr(optimizers, config, step)
-            model.zero_grad()
-            loss = compute_loss(model, to_device(data.get_train_batch(corpus, config, step), config.device))
-            loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), config.clip or torch.inf)
-            for optimizer in optimizers:
-                optimizer.step()
-            losses.append(loss.item())
-        with torch.no_grad():
-            windows = to_device(data.get_val_batch(corpus, config), config.device)
-            val_loss = sum(compute_loss(model, rows).item() * len(rows) for rows in windows.split(32)) / len(windows)
-        result = summarize_losses(losses, val_loss, config.steps)
-        return write_result(output.directory, result | {"epochs": data.count_epochs(corpus, config)})
+def train(config: Config, corpus: Corpus) -> dict:
+    corpus = data.read_tails(corpus, config)
+    torch.manual_seed(config.seed)
+    model = build_external_model(config.arch, config.width, config.seq_len, config.depth, config.head_dim)
+    param.initialise(model.to(config.device), config)
+    optimizers = make_optimizers(model, config)
+    losses = []
+    for step in range(config.steps):
+        set_lr(optimizers, config, step)
+        model.zero_grad()
+        loss = compute_loss(model, to_device(batches.get_train_batch(corpus, config, step), config.device))
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), config.clip or torch.inf)
+        for optimizer in optimizers:
+            optimizer.step()
+        losses.append(loss.item())
+    with torch.no_grad():
+        windows = to_device(batches.get_val_batch(corpus, config), config.device)
+        val_loss = sum(compute_loss(model, rows).item() * len(rows) for rows in windows.split(32)) / len(windows)
+    result = summarize_losses(losses, val_loss, config.steps)
+    return result | {"epochs": data.count_epochs(corpus, config)}
 
 
 def fill_settings(config: Config) -> Config:
@@ -120,10 +117,8 @@ def fill_settings(config: Config) -> Config:
 TASK = Task(
     fill_settings=fill_settings,
     count_flops=lambda config: 6 * 12 * config.width**2 * config.depth * config.tokens_per_step * config.steps,
-    estimate_memory=lambda config: 2**30,
-    load_data=load_corpus,
-    source=SOURCE,
-    train=train,
+    load_data=load_run_corpus,
+    train=partial(train_and_store, load_run_corpus, train),
     defaults={"arch": ["llama"], "dtype": ["float32"], "tokenizer": ["bytes"]},
     script="examples/external_models.py",
 )

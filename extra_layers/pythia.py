@@ -7,7 +7,7 @@ from torch import Tensor, nn
 import layers
 from config import Config
 from layers import Context, Linear, divide_exactly, split_heads
-from ops.rope import apply_rotary_embedding
+from ops.attention import apply_rotary_embedding
 
 
 class LayerNorm(nn.LayerNorm):
@@ -19,6 +19,8 @@ class LayerNorm(nn.LayerNorm):
 
 class Attention(layers.Attention):
     """T's attention with biases, and with RoPE on the first quarter of each head only."""
+
+    norm_type = nn.LayerNorm  # the layer normalizes its own input, and the model's final norm has this type
 
     def __init__(self, config: Config):
         super().__init__(config)
@@ -44,6 +46,8 @@ class Attention(layers.Attention):
 
 class MLP(nn.Module):
     """y = down(gelu(up(norm(x))))"""
+
+    norm_type = nn.LayerNorm
 
     def __init__(self, config: Config):
         super().__init__()

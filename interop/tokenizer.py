@@ -40,12 +40,12 @@ def build_byte_level_bpe(ranks: dict[bytes, int], eos_token_id: int, pattern: st
 
 
 def convert_tokenizer(name: str) -> Any:
-    """`name` is a value of --tokenizer."""
+    """A transformers tokenizer that gives the same ids as the --tokenizer `name`."""
     eos_token_id = tokens.get_tokenizer(name).end_of_text
     if name == "bytes":
         tokenizer = build_byte_level_bpe({bytes([byte]): byte for byte in range(1, 256)}, eos_token_id, None)
     elif tokens.is_custom(name) or name == "gpt-neox":
-        tokenizer, _ = tokens.parse_json(tokens.read_tokenizer_json(name), name)
+        tokenizer, _ = tokens.load_tokenizer_json(tokens.read_tokenizer_json(name), name)
         tokenizer.post_processor = None  # it may add special tokens that the training data did not have
     else:
         encoding = tokens.load_tiktoken_encoding(name)

@@ -16,11 +16,11 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
-from config import UserError
+from config import config_from_record
 from interop.backbone import Backbone
-from support.formats import PREVIOUS_FAST_DEFAULTS
-from support.identity import config_from_record
-from support.rng import fork_rngs, seed_rngs
+from ops.rng import fork_rngs, seed_rngs
+from support.formats import upgrade_settings
+from training.model_checks import compute_reference_logits, require_reference_logits
 
 LOADER_MODULE = "modeling_nanohybrid"
 # Without the try block, transformers would suggest `pip install nanohybrid`, which is not how it is installed.
@@ -140,7 +140,7 @@ class NanohybridForCausalLM(PreTrainedModel, GenerationMixin):
 
 def build_backbone(config: NanohybridConfig) -> Backbone:
     """Seeded as in training, and not on the meta device, so that tensors outside the state_dict get their values."""
-    model_config = config_from_record(PREVIOUS_FAST_DEFAULTS | config.settings)
+    model_config = config_from_record(upgrade_settings(config.settings))
     with fork_rngs("cpu"), torch.device("cpu"):
         seed_rngs(model_config.seed, "cpu")
         return Backbone(model_config, config.vocab_size)
@@ -166,10 +166,8 @@ def compute_reference(config: NanohybridConfig, state_dict: dict[str, Tensor]) -
         tokens = bytes.fromhex(config.reference["tokens"])
     else:
         tokens = random.Random(0).randbytes(model.config.seq_len)
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"), fork_rngs("cpu"):
-        seed_rngs(0, "cpu")
-        hidden = model.compute_hidden(torch.tensor([list(tokens)]) % config.vocab_size)
-        logits = model.compute_logits(hidden[:, -2:])[..., :32]
+    with torch.device("cpu"):
+        logits = compute_reference_logits(model, torch.tensor([list(tokens)]) % config.vocab_size, 2)
     return {"tokens": tokens.hex(), "logits": logits.flatten().tolist()}
 
 
@@ -183,12 +181,11 @@ def check_reference(model: NanohybridForCausalLM, path: Any) -> None:
     expected = torch.tensor(model.config.reference["logits"], dtype=torch.float32)
     actual = torch.tensor(reference["logits"], dtype=torch.float32)
     tolerance = 3e-2 if model.dtype == torch.float16 else 1e-3  # a cast to float16 changes the rounded weights
-    if expected.isfinite().all() and not (actual - expected).norm() <= tolerance * expected.norm():
-        raise UserError(
-            f"the code has changed: with nanohybrid from {Path(__file__).parents[1]}, the weights in {path} do not "
-            f"give their reference logits (relative error {(actual - expected).norm() / expected.norm():.2g}). "
-            "Run `pip install .` in the source checkout that trained them, or pass allow_code_change=True"
-        )
+    advice = (
+        f"This is nanohybrid from {Path(__file__).parents[1]}. Run `pip install .` in the source "
+        "checkout that trained them, or pass allow_code_change=True"
+    )
+    require_reference_logits(actual, expected, path, advice, tolerance)
 
 
 AutoConfig.register("nanohybrid", NanohybridConfig, exist_ok=True)

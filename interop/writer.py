@@ -13,20 +13,43 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from config import Config, UserError
+from config import Config, UserError, get_settings
 from data.loading import list_source_names
 from data.sources import is_local
 from data.tokens import get_tokenizer, is_custom
 from interop import hf_conversion
+from interop.hf_conversion import FULL_ATTENTION_FAMILIES
 from interop.tokenizer import convert_tokenizer
 from interop.wrapper import NanohybridConfig, NanohybridForCausalLM, compute_reference
-from model import Model
-from support.identity import get_settings
-from support.rng import fork_rngs, seed_rngs
+from model import Model, get_block_letters
+from ops.rng import fork_rngs, seed_rngs
+from support.formatting import escape_markdown
+from training.flops import count_parameters
 from training.model_checks import find_inconsistent_cache
 
 TOLERANCE = 2e-4  # the largest relative error of one position's logits
 LOGITS_CHUNK_SIZE = 64  # positions at a time, so that a large vocabulary takes bounded memory
+MODEL_CARD = """---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [nanohybrid]
+---
+
+# A language model trained with nanohybrid
+
+This is a base model: it continues text, and has had no instruction tuning or safety training.
+
+{usage}
+
+```python
+from transformers import pipeline
+
+generate = pipeline("text-generation", "PATH/TO/THIS/DIRECTORY"{pipeline_arguments})
+print(generate("The", max_new_tokens=20)[0]["generated_text"])
+```
+
+{metadata}
+"""
 
 
 class MismatchError(UserError):
@@ -144,3 +167,36 @@ def convert_errors(error_class: type[UserError], message: str) -> Iterator[None]
         yield
     except Exception as error:
         raise error_class(f"{message}: {error}") from error
+
+
+def describe_usage(exported_config: Any) -> str:
+    """The class that the directory loads as, and its requirements and limits."""
+    prefix = f"It loads as {exported_config.architectures[0]}"
+    if exported_config.model_type == "nanohybrid":
+        return f"{prefix}, with trust_remote_code=True, after `pip install .` in the source checkout that trained it."
+    if exported_config.model_type in FULL_ATTENTION_FAMILIES:
+        return (
+            f"{prefix}, and requires only transformers. That class has no sliding window, so it equals the trained "
+            f"model only up to the training length, {exported_config.max_position_embeddings} tokens."
+        )
+    return f"{prefix}, and requires only transformers."
+
+
+def format_model_card(model: Model, result: dict, exported_config: Any) -> str:
+    """`result` is the run's result.json, which is empty for an unfinished run."""
+    config = remove_local_paths(model.config)
+    metadata = {
+        "Blocks": f"{get_block_letters(config)}, width {config.width}",
+        "Parameters": f"{count_parameters(model):,}",
+        "Data": f"{config.data}, tokenized with {config.tokenizer}",
+        "Training": f"{config.steps:,} steps of {config.batch_size} × {config.seq_len} tokens",
+        "Recipe": f"{config.recipe}: {config.scheme} and {config.optimizer} at LR {config.lr:g}",
+        "Validation loss": f"{result['val_loss']:.4f} nats per token" if result else "none: the run had not finished",
+    }
+    if result.get("bits_per_byte"):
+        metadata["Bits per byte"] = f"{result['bits_per_byte']:.4f}"
+    return MODEL_CARD.format(
+        usage=describe_usage(exported_config),
+        pipeline_arguments=", trust_remote_code=True" if exported_config.model_type == "nanohybrid" else "",
+        metadata="\n".join(f"- {name}: {escape_markdown(value)}" for name, value in metadata.items()),
+    )

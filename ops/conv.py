@@ -5,9 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ops import layout
-from ops.layout import check_shapes, has_kernel, pad, unpad, upcast_to_float32
-from ops.operator import define_operator
-from ops.tiles import TAPS, TILE
+from ops.layout import TAPS, TILE, check_shapes, define_operator, has_kernel, pad, unpad, upcast_to_float32
 from ops.verify import LENGTH, make_input, matches_definition, run_once
 
 

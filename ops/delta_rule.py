@@ -10,11 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from ops.layout import check_shapes, has_kernel, pad, upcast_to_float32
-from ops.linear_attention import compute_pairwise_decay, merge_chunks, split_chunks
-from ops.operator import define_operator
-from ops.state_passing import pass_states
-from ops.tiles import CHUNK
+from ops.layout import CHUNK, check_shapes, define_operator, has_kernel, pad, upcast_to_float32
+from ops.linear_attention import compute_pairwise_decay, merge_chunks, pass_states, split_chunks
 from ops.verify import CPU, LENGTH, make_input, matches_definition, run_once
 
 

@@ -7,12 +7,13 @@ head (SSD) or one per key channel (GLA). The chunked form is masked attention wi
 between chunks, so its cost is linear in the length. It never divides by a decay, so strong decay cannot overflow.
 """
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ops.layout import upcast_to_float32
-from ops.state_passing import pass_states
+from ops.layout import define_operator, upcast_to_float32
 from ops.verify import LENGTH, make_input, matches_definition, run_once
 
 CPU_CHUNK_SIZE = 32
@@ -106,3 +107,39 @@ def apply_channel_decay(q: Tensor, k: Tensor, g: Tensor) -> tuple[Tensor, Tensor
         k = (k.unflatten(-2, pair_shape) * torch.stack([later, one], -3)).flatten(-4, -2)
         decay = (earlier * later).squeeze(-2)
     return scores, q, k, decay
+
+
+def run_recurrence(transitions: Tensor, updates: Tensor, is_dense: bool, reverse: bool) -> Tensor:
+    """Each chunk's initial state under  S ← transition·S + update,  from zero at the first or last chunk.
+
+    `updates` is (batch, chunks, heads, K, V). `transitions` is (batch, chunks, heads, K, K) if
+    `is_dense`, as in the delta rule, and otherwise holds decays that broadcast to the updates.
+    """
+    states = updates.new_zeros(updates.shape)
+    chunks = range(updates.shape[1])
+    with torch.autocast(updates.device.type, enabled=False):
+        for chunk, next_chunk in pairwise(reversed(chunks) if reverse else chunks):
+            transition = transitions[:, chunk]
+            decayed = transition @ states[:, chunk] if is_dense else transition * states[:, chunk]
+            torch.add(decayed, updates[:, chunk], out=states[:, next_chunk])
+    return states
+
+
+def allocate_outputs(updates: Tensor, transitions: Tensor, is_dense: bool) -> list[Tensor]:
+    return [updates.new_empty(updates.shape), updates.new_empty(updates.shape)]
+
+
+def run_forward(updates: Tensor, transitions: Tensor, is_dense: bool) -> list[Tensor]:
+    states = run_recurrence(transitions, updates, is_dense, reverse=False)
+    return [states, states.clone()]  # an operator's outputs must not alias, and the backward pass needs the second
+
+
+def run_backward(updates: Tensor, transitions: Tensor, is_dense: bool, states: Tensor, dstates: Tensor) -> list[Tensor]:
+    """The gradient follows the transposed recurrence, from the last chunk to the first."""
+    dupdates = run_recurrence(transitions.mT if is_dense else transitions, dstates, is_dense, reverse=True)
+    dtransitions = dupdates @ states.mT if is_dense else (dupdates * states).sum_to_size(transitions.shape)
+    return [dupdates, dtransitions.contiguous()]
+
+
+# As an operator, its loop is not unrolled by torch.compile.
+pass_states = define_operator("state_passing", run_forward, run_backward, allocate_outputs)

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ops.layout import check_shapes, has_kernel, upcast_to_float32
-from ops.tiles import TILE
+from ops import layout
+from ops.layout import TILE, check_shapes, has_kernel, upcast_to_float32
 
 IGNORE_INDEX = -100
 
@@ -98,14 +98,8 @@ def cross_entropy_(logits: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
 
 def softmax_(logits: Tensor) -> Tensor:
     """In-place softmax. Returns each row's logsumexp."""
-    if has_kernel(logits) and logits.is_cuda:
-        from ops import softmax_gpu
-
-        return softmax_gpu.softmax_(logits)
     if has_kernel(logits):
-        from ops.cpu import softmax as softmax_cpu
-
-        return softmax_cpu.softmax_(logits)
+        return layout.import_scan_kernels(logits).softmax_(logits)
     logsumexp = upcast_to_float32(logits).logsumexp(1)
     logits.copy_(F.softmax(logits, 1))
     return logsumexp

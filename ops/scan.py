@@ -7,9 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ops import layout
-from ops.layout import check_shapes, has_kernel, pad, unpad, upcast_to_float32
-from ops.operator import define_operator, empty_like_each
-from ops.tiles import CHUNK, TILE
+from ops.layout import (
+    CHUNK,
+    TILE,
+    check_shapes,
+    define_operator,
+    empty_like_each,
+    has_kernel,
+    pad,
+    unpad,
+    upcast_to_float32,
+)
 from ops.verify import LENGTH, make_input, matches_definition, run_once
 
 

@@ -1,24 +1,34 @@
-"""The measurements that probe.py takes in one run, using the real training step."""
+"""The measurements that probe.py takes in a run, using the real training step, and their exponents."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+import batches
 import data
 import param
-import train
+import trainer
+from analysis.tables import format_csv
+from batches import Corpus
 from config import Config
+from layers import get_ssm_sizes
 from model import Model
-from training.distributed import to_device
-from training.setup import build_model_and_optimizers, evaluation_mode
-from training.source_hash import Source
+from parallel import to_device
+from support.directories import read_result
+from support.files import write_text
+from support.formatting import format_number, format_table
+from sweeps import grid
+from trainer import evaluation_mode
+from training.resolve import resolve_config, start_training
 
-SOURCE = Source(__file__)
 LAYER_COMPONENTS = {
     "Attention": "attention",
     "SwiGLU": "ffn",
@@ -29,18 +39,40 @@ LAYER_COMPONENTS = {
 }
 SSM_COMPONENTS = {"in_x": "in_proj", "in_z": "in_proj", "out": "out_proj"}
 Measurements = dict[str, dict[str, float]]  # block or component → metric → value
+HEADINGS = {
+    "update_rms_1": "update, step 1",
+    "update_rms": "window",
+    "lr_gradient_rms_1": "LR × gradient, step 1",
+    "lr_gradient_rms": "window",
+}
+CAPTION = "α is the exponent in N_u of an RMS: 0 is width-invariant. Step 1 is the blocks' first nonzero gradient."
 
 
-def measure_coords(config: Config, corpus: data.Corpus) -> Measurements:
+def measure_run(probe: str, window: list[int] | None, config: Config, corpus: Corpus) -> dict:
+    config = resolve_config(config)
+    corpus = data.read_tails(corpus, config)
+    measures = measure_coords(config, corpus) if probe == "coords" else measure_updates(config, corpus, window)
+    return {"status": "done", "measures": measures}
+
+
+def read_measurements(config: Config) -> Measurements:
+    stored = read_result(Path(str(config.out)))["measures"]  # JSON has null for a non-finite value
+    return {
+        part: {name: math.inf if x is None else float(f"{x:.6g}") for name, x in values.items()}
+        for part, values in stored.items()
+    }
+
+
+def measure_coords(config: Config, corpus: Corpus) -> Measurements:
     """Each block's mean |output| on validation text, after `config.steps` steps. Infinite if the run diverged."""
-    model, optimizers = build_model_and_optimizers(config)
-    for _ in train.run_steps(model, optimizers, config, corpus):
+    model, optimizers = start_training(config)
+    for _ in trainer.run_steps(model, optimizers, config, corpus):
         pass
     magnitudes: list[Tensor] = []
     for block in model.blocks:
         block.register_forward_hook(lambda module, inputs, output: magnitudes.append(output.abs().mean()))
     with evaluation_mode(model):
-        model.compute_hidden(to_device(data.get_val_batch(corpus, config)[: config.batch_size, :-1], config.device))
+        model.compute_hidden(to_device(batches.get_val_batch(corpus, config)[: config.batch_size, :-1], config.device))
     values = [magnitude.nan_to_num(math.inf, math.inf).item() for magnitude in magnitudes]
     return {f"block {index}": {"activation": value} for index, value in enumerate(values)}
 
@@ -68,9 +100,9 @@ def compute_total_norm(tensors: Iterable[Any]) -> Tensor:
     return torch.stack([(x.double() if x.is_cpu else x).detach().norm() for x in tensors]).norm()
 
 
-def measure_updates(config: Config, corpus: data.Corpus, window: list[int] | None = None) -> Measurements:
+def measure_updates(config: Config, corpus: Corpus, window: list[int] | None = None) -> Measurements:
     """Each component's metrics, averaged over the steps in `window`. Those ending in _1 are from the first update."""
-    model, optimizers = build_model_and_optimizers(config)
+    model, optimizers = start_training(config)
     components = group_components(model)
     candidates = [name for name in ("ffn", "out_proj", "attention", "gla") if name in components]
     reference = candidates[0] if candidates else list(components)[-1]
@@ -80,7 +112,7 @@ def measure_updates(config: Config, corpus: data.Corpus, window: list[int] | Non
     previous = {t: t.detach().clone() for t in group_by_tensor}
 
     history = []
-    for _, grad_norm in train.run_steps(model, optimizers, config, corpus):
+    for _, grad_norm in trainer.run_steps(model, optimizers, config, corpus):
         # The training step clipped the gradients in place. This factor restores their original scale.
         unclip_factor = (grad_norm / config.clip).clamp(min=1) if config.clip else 1
         update_norms = {name: compute_total_norm(t - previous[t] for t in components[name]) for name in components}
@@ -108,3 +140,35 @@ def measure_updates(config: Config, corpus: data.Corpus, window: list[int] | Non
         results[name] = {metric: fmean(step[name][metric] for step in window_history) for metric in initial}
         results[name] |= {f"{metric}_1": initial[metric] for metric in ("update_rms", "lr_gradient_rms")}
     return results
+
+
+def fit_exponent(configs: list[Config], values: list[float]) -> float | None:
+    """α in value ∝ N_u^α·d^γ·N_x^δ. A collinear regressor is dropped, and α absorbs its effect."""
+    if not all(0 < value < math.inf for value in values):
+        return None
+    N_u, N_x = np.log([get_ssm_sizes(config) for config in configs]).T
+    d = np.log([config.width for config in configs])
+    columns = [np.ones(len(configs)), N_u]
+    for size in d, N_x:
+        if np.linalg.matrix_rank(np.column_stack([*columns, size]), 1e-8) > len(columns):
+            columns.append(size)
+    _, alpha, *_ = np.linalg.lstsq(np.column_stack(columns), np.log(values), rcond=None)[0]
+    return float(alpha)
+
+
+def report_exponents(results: dict[Config, Measurements], varied: list[str], output_directory: Path) -> None:
+    """The hybrid study's Table 6: α for each group of runs that differ only in sizes and seeds."""
+    names = [name for name in varied if name not in ("width", "seed", "expand", "state_size")]
+    groups = defaultdict(list)
+    for config, measures in results.items():
+        if {"A_log", "B", "C"} <= measures.keys() and config.expand.isdigit():
+            groups[grid.format_label(config, names)].append(config)
+    rows = []
+    table = [["α(N_u)", "", *HEADINGS.values()]]
+    for (title, configs), part in itertools.product(groups.items(), ("A_log", "B", "C")):
+        alphas = {name: fit_exponent(configs, [results[config][part][name] for config in configs]) for name in HEADINGS}
+        rows.append({"group": title, "component": part, **alphas})
+        table.append([title, part, *(format_number(alpha, "+.2f") for alpha in alphas.values())])
+    if rows:
+        write_text(output_directory / "exponents.csv", format_csv(rows))
+        print("", *format_table(table), CAPTION, sep="\n")

@@ -6,9 +6,8 @@ from pathlib import Path
 from statistics import fmean, median
 
 from analysis import tables, trackers
-from config import UserError
+from config import SETTINGS, UserError
 from support.formatting import format_number, format_table
-from support.identity import SETTINGS
 
 FIGURES = {
     "coords": {"activation": "mean |activation|"},

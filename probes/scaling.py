@@ -19,16 +19,22 @@ from torch import Tensor, nn
 
 import param
 from config import Config, UserError
+from model import Model, get_block_letters
+from ops.rng import fork_rngs, seed_rngs
 from optim import make_optimizers
 from roles import get_parent_module
-from support.formatting import format_number, format_table
-from support.rng import fork_rngs, seed_rngs
+from support.formatting import format_count, format_number, format_table
+from sweeps.grid import get_min_depth
+from training import model_checks
+from training.flops import build_meta_model
+from training.hardware import select_device, select_thread_count, use_threads
 from training.model_checks import add_noise
 
 DEFAULT_WIDTHS = (64, 128, 256, 512)
 MAX_EXPONENT = 0.42  # below 0.5. Under `fast`, Muon's factor of width^-¼ alone gives up to ±0.25
 ELEMENT_NOISE = 2.5  # a bound on the noise in the log effect of a tensor with one element
 SEED_COUNT = 3  # at the narrowest width. A wider model averages over more weights, and needs fewer
+CHECK_DEFAULTS: dict = dict(head_dim=16, batch_size=4, seq_len=32)
 
 
 class TensorCheck(NamedTuple):
@@ -214,3 +220,45 @@ def diagnose_tensor(
         return f"its effect vanishes, because the scheme {config.scheme} divides its LR by the width: use mup"
     change = "grows" if exponent > 0 else "vanishes"
     return f"its effect {change}: look for a factor of about width^{exponent:.1f} between it and the loss"
+
+
+def check_blocks(settings: dict, widths: list[int] | None) -> tuple[dict, str]:
+    """probe.py check: causality, the cache, gradients and scaling. Returns the result for --json, and as text."""
+    config = Config(**CHECK_DEFAULTS | settings)
+    depth = settings.get("depth") or get_min_depth(config.arch, config.expand)
+    widths = widths or list(DEFAULT_WIDTHS)
+    config = replace(config, width=min(widths), depth=depth, dtype="float32", device=select_device(config.device))
+    for width in widths:
+        build_meta_model(replace(config, width=width))
+    generator = torch.Generator().manual_seed(config.seed)
+    batch = torch.randint(model_checks.VOCAB_SIZE, (config.batch_size, config.seq_len + 1), generator=generator)
+    batch = batch.to(config.device)
+
+    def build_model(width: int) -> Model:
+        return Model(replace(config, width=width), model_checks.VOCAB_SIZE).to(config.device)
+
+    def compute_loss(model: Model) -> Tensor:
+        return model(batch[:, :-1], batch[:, 1:])
+
+    with use_threads(config.threads or select_thread_count()):
+        model = model_checks.build_test_model(replace(config, seq_len=settings.get("seq_len", Config.seq_len)))
+        noncausal_layer = model_checks.find_noncausal_layer(model)
+        uncached_layer = model_checks.find_inconsistent_cache(model)
+        report = check_scaling(build_model, compute_loss, config, widths)
+
+    fixes = {
+        "causality": noncausal_layer and f"{noncausal_layer} is not causal: pad on the left only, or add a mask",
+        "cache": uncached_layer and f"{uncached_layer} differs with a cache: keep its state in context.cache[self]",
+    }
+    failure_count = sum(map(bool, fixes.values())) + sum(not check.passed for check in report.tensors.values())
+    result = {"passed": not failure_count, "arch": get_block_letters(config), "widths": sorted(widths)}
+    result |= {name: {"passed": not fix, "fix": fix or ""} for name, fix in fixes.items()}
+    result["tensors"] = {name: check._asdict() for name, check in report.tensors.items()}
+    lines = [
+        str(report),
+        f"The exponent is that of the width, in one update's effect on the loss, under {config.scheme}. 0 is ideal.",
+        "",
+        *(f"{name}: " + (f"FAIL. {fix}" if fix else "pass") for name, fix in fixes.items()),
+        f"FAIL: {format_count(failure_count, 'check')} failed" if failure_count else "pass: no check failed",
+    ]
+    return result, "\n".join(lines)

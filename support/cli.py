@@ -1,6 +1,6 @@
-"""Command-line handling: flags generated from Config, and one-line error messages.
+"""Command-line handling: flags generated from Config, one-line errors, and stop signals.
 
-Nothing slow is imported here. Each command parses its flags before it imports torch, so --help is instant.
+Nothing slow is imported here. A command parses its flags before it imports torch.
 """
 
 import argparse
@@ -10,8 +10,10 @@ import os
 import re
 import signal
 import sys
+import threading
 from argparse import SUPPRESS, Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,6 +23,18 @@ from config import RECIPES, Config, UserError, format_flag, parse_annotation
 # By default OpenMP's idle threads spin, which makes a step many times slower while another process needs a core.
 # OpenMP reads this when torch is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+COMMON_SETTINGS = "recipe arch width depth lr steps batch_size seq_len data tokenizer out".split()
+HEADINGS = {
+    "common": "common settings",
+    "model": "the model",
+    "training": "the scheme and the optimizer",
+    "data": "the data",
+    "execution": "execution (these change the result only by rounding)",
+    "ablation": "the papers' ablations",
+}
+METAVARS = {bool: "true|false", int: "N", float: "X", str: "TEXT"}
+is_command = False  # whether a command line is running, as opposed to a call from Python
 
 
 class StoreOnce(argparse.Action):
@@ -49,26 +63,32 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(name, action="store_true", help=help, **options)
 
     def add_settings(
-        self, *field_names: str, multiple_values: bool = False, recipe: str = "paper", list_names: Sequence[str] = ()
+        self, *names: str, multiple_values: bool = False, recipe: str = "paper", list_names: Sequence[str] = ()
     ) -> None:
         """A flag for each field of Config, or for those named. Omitted flags are absent from the result."""
+        groups = {kind: self.add_argument_group(heading) for kind, heading in HEADINGS.items()}
+        own_names = {x for action in self._actions for x in (action.dest, *action.option_strings)}
         for config_field in fields(Config):
-            if field_names and config_field.name not in field_names:
+            name = config_field.name
+            if names and name not in names:
                 continue
+            if own_names & {name, format_flag(name)}:
+                self.error(f"the setting {name} in config.py has the name of an argument of {self.prog}: rename it")
             value_type, choices = parse_annotation(config_field.type)
-            options: dict = {"nargs": "+" if multiple_values or config_field.name in list_names else None}
+            options: dict = {"nargs": "+" if multiple_values or name in list_names else None}
             if value_type is bool:  # --zoh, or --zoh false
                 options = {"nargs": "*"} if multiple_values else {"nargs": "?", "const": True}
-            if config_field.name in ("data", "val_data"):
+            if name in ("data", "val_data"):
                 options["action"] = StoreOnce
-            parse_value = {int: parse_int, bool: parse_bool}.get(value_type, value_type)
-            metavar = "|".join(map(str, choices)) or {bool: "true|false", int: "N", float: "X", str: "TEXT"}[value_type]
+            options["type"] = {int: parse_int, bool: parse_bool}.get(value_type, value_type)
+            options["metavar"] = "|".join(map(str, choices)) or METAVARS[value_type]
             help = config_field.metadata.get("help", "")
-            default = recipe if config_field.name == "recipe" else format_default(config_field)
+            default = recipe if name == "recipe" else format_default(config_field)
             if default:
                 help += f" (default: {default})"
-            help = help.replace("%", "%%")  # argparse treats the help text as a format string
-            self.add_option(format_flag(config_field.name), parse_value, metavar, help, default=SUPPRESS, **options)
+            options["help"] = help.replace("%", "%%")  # argparse treats it as a format string
+            kind = "common" if name in COMMON_SETTINGS else config_field.metadata.get("kind", "model")
+            groups[kind].add_argument(format_flag(name), default=SUPPRESS, **options)
 
     def add_grid(self) -> None:
         """Add the flags that sweep.py and probe.py share."""
@@ -97,7 +117,7 @@ class Parser(argparse.ArgumentParser):
 def format_default(config_field: Field) -> str:
     """A setting's default, for --help and the reference. Empty where the help text has to explain it."""
     paper, fast = (RECIPES[recipe].get(config_field.name, config_field.default) for recipe in ("paper", "fast"))
-    paper_text = "" if paper is None else str(paper).lower()
+    paper_text = "" if paper is None else str(paper).lower() if type(paper) is bool else str(paper)
     return paper_text if fast == paper else f"{paper_text or 'none'}; fast: {str(fast).lower()}"
 
 
@@ -118,12 +138,14 @@ def parse_positive_int(text: str) -> int:
     return parse_int(text)
 
 
-def get_settings(flags: Namespace) -> dict:
+def get_given_settings(flags: Namespace) -> dict:
     """The fields of Config that were given."""
     return {field.name: getattr(flags, field.name) for field in fields(Config) if field.name in flags}
 
 
 def run_command(main: Callable[[Namespace], Any], flags: Namespace) -> None:
+    global is_command
+    is_command = True
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         main(flags)
@@ -137,6 +159,8 @@ def run_command(main: Callable[[Namespace], Any], flags: Namespace) -> None:
         if message is None:
             raise
         sys.exit(f"error: {message}")
+    finally:
+        is_command = False
 
 
 def format_user_error(error: BaseException) -> str | None:
@@ -149,3 +173,33 @@ def format_user_error(error: BaseException) -> str | None:
     if "no kernel image is available" in text:
         return "this build of torch has no kernels for this GPU: install one that does, or pass --device cpu"
     return text if isinstance(error, OSError) else None
+
+
+@contextmanager
+def handle_stop_signals(handler: Any) -> Iterator[None]:
+    """SIGINT comes from Ctrl-C, SIGTERM from a job scheduler, and SIGHUP from a closed terminal."""
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        signals.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():  # only the main thread can set handlers
+        signals = []
+    previous_handlers = {signal_number: signal.signal(signal_number, handler) for signal_number in signals}
+    try:
+        yield
+    finally:
+        for signal_number, previous_handler in previous_handlers.items():
+            signal.signal(signal_number, previous_handler)
+
+
+@contextmanager
+def defer_stop_signals() -> Iterator[list[int]]:
+    """Collect the signals in a list, so that the step can finish and be saved. The third SIGINT raises immediately."""
+    received_signals: list[int] = []
+
+    def record_signal(signal_number: int, frame: object) -> None:
+        received_signals.append(signal_number)
+        if received_signals.count(signal.SIGINT) >= 3:  # a launcher forwards SIGINT, so one Ctrl-C can send two
+            raise KeyboardInterrupt
+
+    with handle_stop_signals(record_signal):
+        yield received_signals

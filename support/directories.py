@@ -1,18 +1,31 @@
-"""Selecting, checking and locking the output directory of a run, a sweep or a probe."""
+"""Selecting, checking and locking the directory of a run, a sweep or a probe; and a run's records.
 
+docs/reference.md has the rule for reusing a directory, and describes the files.
+"""
+
+import importlib.metadata
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import json
+import platform
+import subprocess
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict, replace
 from datetime import date
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from config import UserError
-from support.files import iterate_numbered_paths
-from support.formats import VERSION, read_record
-from support.locks import hold_lock
+from config import Config, UserError, config_from_record
+from support import cli, formats
+from support.files import hold_lock, iterate_numbered_paths, read_json, write_json
+from support.identity import ROOT, format_run_name, get_run_identity, get_source_hashes, list_changed_files
 
-FindMismatch = Callable[[Path, dict | None], str | None]  # (directory, record) → the mismatch message, or None
+CHECKPOINT_NAME = "checkpoint.pt"
+BRANCH_NAME = "branch.pt"  # from the last step before the LR decays, where --extend continues
+RUN_FILES = ("log.jsonl", CHECKPOINT_NAME, "result.json", "loss.png", "tokenizer.json", BRANCH_NAME, "wandb_id.txt")
 
 
 class Output(NamedTuple):
@@ -24,77 +37,187 @@ class Output(NamedTuple):
 
 @contextmanager
 def open_output_directory(
-    out: str | None,
+    config: Config,
     default_name: str,
     record_name: str,
-    find_mismatch: FindMismatch,
-    source_hashes: dict[str, str],
-    allow_code_change: bool,
-    earlier_directories: Sequence[Path] = (),
+    find_mismatch: Callable[[Path, dict | None], str | None],
     wait: bool = False,
 ) -> Iterator[Output]:
-    """Lock `out`, or raise on a record mismatch. Without `out`, lock the first compatible default directory.
+    """Lock `config.out`, or else the first of runs/NAME, runs/NAME-2, … that is new or has the same work.
 
-    The default directories are `earlier_directories`, then runs/NAME, runs/NAME-2, and so on.
+    `find_mismatch` returns how a directory's record differs from the request, apart from its source.
     """
 
     def find_conflict(directory: Path) -> str | None:
-        record = read_record(directory / record_name)
+        record = formats.read_record(directory / record_name)
         if mismatch := find_mismatch(directory, record):
-            return f"{mismatch}: choose another --out" if out else mismatch
-        if record and not allow_code_change and (change := describe_code_change(directory, record, source_hashes)):
-            return f"{change}: undo the edit, choose another --out, or add --allow-code-change" if out else change
-        return None
-
-    def has_changed_source(directory: Path) -> bool:
-        record = read_record(directory / record_name)
-        return record is None or bool(list_changed_files(record["source"], source_hashes))
-
-    default_directory = Path("runs", default_name)
-    preferred = earlier_directories
-    if allow_code_change and not out:  # prefer a directory with unchanged source, and then the newest
-        existing = [*earlier_directories, *itertools.takewhile(Path.exists, iterate_numbered_paths(default_directory))]
-        existing.reverse()
-        preferred = sorted(existing, key=has_changed_source)
-    default_directories = itertools.chain(preferred, iterate_numbered_paths(default_directory))
+            return f"{mismatch}: choose another --out" if config.out else mismatch
+        change = record and not config.allow_code_change and describe_code_change(directory, record)
+        if change and config.out:
+            return f"{change}: undo the edit, choose another --out, or add --allow-code-change"
+        return change or None
 
     messages: list[str] = []
-    for directory in [Path(out).expanduser()] if out else default_directories:
-        conflict = find_conflict(directory)  # first without the lock, which a run of other code may be holding
+    for directory in list_directories(config, default_name, record_name):
+        conflict = find_conflict(directory)  # first without the lock, which other code may be holding
         if not conflict:
             with hold_lock(directory / ".lock", wait):
                 conflict = find_conflict(directory)
                 if not conflict:
-                    record = read_record(directory / record_name)
-                    source, source_messages = update_source(directory, record, source_hashes)
+                    record = formats.read_record(directory / record_name)
+                    source, source_messages = update_source(directory, record)
                     yield Output(directory, record, source, source_messages if record else messages)
                     return
-        if out:
-            raise UserError(conflict)
-        if directory not in earlier_directories:
-            messages = [f"{conflict}: using a new directory"]
+        messages = [f"{conflict}: using a new directory"]
+    raise UserError(conflict)
 
 
-def list_changed_files(source: dict, hashes: dict[str, str]) -> list[str]:
-    """Hashes from another version of the package are not compared: every release changes them."""
-    if source["version"] != VERSION:
-        return []
-    stored = source["hashes"]
-    return sorted(name for name in stored.keys() | hashes.keys() if stored.get(name) != hashes.get(name))
+def list_directories(config: Config, default_name: str, record_name: str) -> Iterable[Path]:
+    if config.out:
+        return [Path(config.out).expanduser()]
+    if not cli.is_command:  # the caller may have patched the code, so no command may find this directory
+        return [Path("runs", f"{default_name}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")]
+
+    def has_changed_source(directory: Path) -> bool:
+        record = formats.read_record(directory / record_name)
+        return record is None or bool(describe_code_change(directory, record))
+
+    path = Path("runs", default_name)
+    preferred = []
+    if config.allow_code_change:  # a directory with unchanged source, and then the newest
+        existing = list(itertools.takewhile(Path.exists, iterate_numbered_paths(path)))
+        existing.reverse()
+        preferred = sorted(existing, key=has_changed_source)
+    return itertools.chain(preferred, iterate_numbered_paths(path))
 
 
-def describe_code_change(directory: Path, record: dict, hashes: dict[str, str]) -> str | None:
-    files = list_changed_files(record["source"], hashes)
-    return f"the code has changed ({', '.join(files)}) since {directory} was written" if files else None
+def describe_code_change(directory: Path, record: dict) -> str | None:
+    files = list_changed_files(record["source"]["hashes"], get_source_hashes())
+    names = ", ".join(files[:5]) + (f" and {len(files) - 5} more" if len(files) > 5 else "")
+    writer = f"nanohybrid {record['source']['version']}"
+    return f"the code has changed ({names}) since {writer} wrote {directory}" if files else None
 
 
-def update_source(directory: Path, record: dict | None, hashes: dict[str, str]) -> tuple[dict, list[str]]:
-    """The `source` entry for resuming `record` with the source hashes `hashes`, and the messages to print."""
-    changes = record["source"]["changes"] if record else []
-    messages = []
-    if record and record["source"]["version"] != VERSION:
-        messages.append(f"{directory} was written by nanohybrid {record['source']['version']}; this is {VERSION}")
-    elif record and (files := list_changed_files(record["source"], hashes)):
-        changes = [*changes, {"date": date.today().isoformat(), "files": files}]
-        messages.append(f"{describe_code_change(directory, record, hashes)}: continuing, and recording the change")
-    return {"version": VERSION, "hashes": hashes, "changes": changes}, messages
+def update_source(directory: Path, record: dict | None) -> tuple[dict, list[str]]:
+    """The `source` entry for continuing `record` with the current code, and the messages to print."""
+    hashes = get_source_hashes()
+    source: dict = {
+        "version": formats.VERSION,
+        "hashes": hashes,
+        "changes": record["source"]["changes"] if record else [],
+    }
+    if not record or not (files := list_changed_files(record["source"]["hashes"], hashes)):
+        return source, []
+    source["changes"] = [*source["changes"], {"date": date.today().isoformat(), "files": files}]
+    return source, [f"{describe_code_change(directory, record)}: continuing, and recording the change"]
+
+
+def open_run_directory(config: Config, data_hash: str, origin: dict | None = None) -> AbstractContextManager[Output]:
+    """Lock the directory of the run with these settings and tokens, which starts from `origin`."""
+    weights_hash = origin["weights"] if origin else None
+
+    def find_mismatch(directory: Path, record: dict | None) -> str | None:
+        if record:
+            return find_run_mismatch(directory, record, config, data_hash, weights_hash)
+        read_run_record(directory)  # raises if the directory has another program's files
+        if origin and origin["kind"] == "extend" and not config.allow_code_change:
+            parent = Path(origin["run"])
+            if change := describe_code_change(parent, read_trained_record(parent)):
+                raise UserError(f"{change}: undo the edit, or add --allow-code-change")
+        return None
+
+    name = format_run_name(config, data_hash, weights_hash)
+    return open_output_directory(config, name, "config.json", find_mismatch)
+
+
+def find_run_mismatch(
+    directory: Path, record: dict, config: Config, data_hash: str, weights_hash: str | None
+) -> str | None:
+    """How the stored run differs from the requested one, apart from its source code."""
+    try:
+        stored = get_run_identity(config_from_record(record), record["data_hash"])
+    except UserError as error:
+        return f"{directory} holds a run that the current code does not support ({error})"
+    if config.dtype == "auto":
+        config = replace(config, dtype=record["dtype"])
+    requested = get_run_identity(config, data_hash)
+
+    names = [name for name in stored if name != "data" and stored[name] != requested[name]]
+    differences = [f"{name} {stored[name]} stored, {requested[name]} requested" for name in names]
+    if stored["data"] != requested["data"]:
+        is_same_name = record["data"] == config.data
+        data_change = describe_data_change(config, record.get("data_python"))
+        differences.append(data_change if is_same_name else f"data {record['data']} stored, {config.data} requested")
+    if (record.get("origin") or {}).get("weights") != weights_hash:
+        differences.append("it started from other weights")
+    return f"{directory} holds another run ({'; '.join(differences)})" if differences else None
+
+
+def describe_data_change(config: Config, stored_python: str | None) -> str:
+    if config.data != "builtin":
+        return f"the text of --data {config.data} has changed"
+    stored_name = f"Python {stored_python}" if stored_python else "another Python"
+    return (
+        f"--data builtin was the standard library of {stored_name}, this is Python {platform.python_version()}, "
+        "and the earlier tokens are not in the cache"
+    )
+
+
+def read_run_record(directory: Path) -> dict | None:
+    """The contents of config.json, or None for a directory without a run."""
+    record = formats.read_record(directory / "config.json")
+    for name in RUN_FILES:
+        if record is None and (directory / name).exists():
+            raise UserError(f"{directory} has {name} but no config.json, so it is not a run directory: choose another")
+    return record
+
+
+def read_trained_record(directory: Path) -> dict:
+    """The record of a run that has weights. Its `tokenizer` points to the run's own copy, if there is one."""
+    record = read_run_record(directory)
+    if record is None:
+        raise UserError(f"{directory} is not a run directory: there is no {directory / 'config.json'}")
+    if read_result(directory).get("status") == "diverged":
+        raise UserError(f"{directory} diverged, so its weights are unusable")
+    if not (directory / CHECKPOINT_NAME).exists():
+        raise UserError(f"{directory} has no {CHECKPOINT_NAME}: a sweep keeps them only with --keep-checkpoints")
+    if (directory / "tokenizer.json").exists():
+        record["tokenizer"] = str(directory / "tokenizer.json")
+    return record
+
+
+def write_record(directory: Path, config: Config, data_hash: str, source: dict, **extra: Any) -> None:
+    metadata = {
+        "version": formats.VERSION,
+        "data_hash": data_hash,
+        "data_python": platform.python_version() if config.data == "builtin" else None,
+        "versions": {"python": platform.python_version(), "torch": importlib.metadata.version("torch")},
+        "commit": get_git_commit(),
+        "source": source,
+    }
+    write_json(directory / "config.json", {"format": formats.FORMAT, **asdict(config), **metadata, **extra})
+
+
+@cache
+def get_git_commit() -> str | None:
+    command = ["git", f"--git-dir={ROOT / '.git'}", "rev-parse", "--short", "HEAD"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    except FileNotFoundError:  # git is not installed
+        return None
+
+
+def read_result(directory: Path) -> dict:
+    """The contents of result.json, or an empty dict for an unfinished run."""
+    path = directory / "result.json"
+    return formats.upgrade_result(read_json(path)) if path.exists() else {}
+
+
+def write_result(directory: Path, result: dict) -> dict:
+    result = result | {"date": date.today().isoformat()}
+    write_json(directory / "result.json", result)
+    return result
+
+
+def read_log(directory: Path) -> list[dict]:
+    return [json.loads(line) for line in (directory / "log.jsonl").read_text().splitlines()]

@@ -1,5 +1,8 @@
-"""Atomic writes, which leave the old file or the new one after a kill or a full disk; JSON, hashes and paths."""
+"""Atomic writes, which leave the old file or the new one after a kill or a full disk; file locks,
+which the operating system releases when their holder exits; JSON and hashes.
+"""
 
+import errno
 import hashlib
 import itertools
 import json
@@ -9,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
 
 from config import UserError
 
@@ -66,3 +71,25 @@ def iterate_numbered_paths(path: Path) -> Iterator[Path]:
     yield path
     for number in itertools.count(2):
         yield path.with_name(f"{path.name}-{number}")
+
+
+class LockBusyError(UserError):
+    """Another process holds the lock."""
+
+
+@contextmanager
+def hold_lock(path: Path, wait: bool = True) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(path, fallback_to_soft=False).acquire(blocking=wait)  # a soft lock outlives a killed job
+    except Timeout:
+        raise LockBusyError(f"{path.parent} is in use by another running process") from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK):
+            raise
+        raise UserError(
+            f"{path.parent} is on a file system without flock, which is needed to exclude concurrent writers: "
+            "mount it with flock, or point --out and NANOHYBRID_CACHE at another"
+        ) from None
+    with lock:
+        yield

@@ -1,23 +1,23 @@
-"""The stored formats. Records from earlier releases are upgraded here on reading, so no other module handles them."""
+"""The stored formats. Earlier releases' records are converted here, as they are read."""
 
 import hashlib
 import io
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from config import Config, UserError
-from support.files import hash_repr, read_json
-from support.identity import describe_text, format_run_name
+from config import SETTINGS, Config, UserError, config_from_record, parse_annotation
+from support.files import read_json
+from support.identity import describe_text, format_run_name, is_same_text_source
 
-VERSION = "0.4.0"  # increment it with each release
-FORMAT = 3
-EARLIER_VERSIONS = {1: "0.1.0", 2: "0.2.0"}  # format → the release that wrote it
-# Before 0.4.0, `fast` had these values too. Work that began under them continues under them.
-PREVIOUS_FAST_DEFAULTS = dict(key_shift=False, value_embedding=False, bigram_rows=0, mimetic_init=False)
+VERSION = "0.5.0"  # increment it with each release
+FORMAT = 4
+UNVERSIONED_FORMATS = {1: "0.1.0", 2: "0.2.0"}  # format → the release that wrote it
+# The settings that a record may lack, with the values that its release had under every recipe.
+MISSING_SETTINGS = dict(key_shift=False, value_embedding=False, bigram_rows=0, mimetic_init=False)
 
 
 def read_record(path: Path) -> dict | None:
@@ -26,68 +26,91 @@ def read_record(path: Path) -> dict | None:
         return None
     record = read_json(path)
     is_run = path.name == "config.json"
-    if record.get("format") not in (*EARLIER_VERSIONS, FORMAT) or (is_run and "data_hash" not in record):
+    if record.get("format") not in range(1, FORMAT + 1) or (is_run and "data_hash" not in record):
         raise UserError(f"{path} was written by another program or by a later version of nanohybrid")
     return upgrade_run_record(record) if is_run else upgrade_manifest(record)
 
 
+def upgrade_settings(settings: dict) -> dict:
+    return MISSING_SETTINGS | settings
+
+
 def upgrade_header(record: dict) -> dict:
-    """`version` is the release that created the record. Earlier formats have no source hashes."""
-    version = EARLIER_VERSIONS[record["format"]]
-    kept = {key: value for key, value in record.items() if key not in ("computes", "code", "tape", "format_1_text")}
-    return kept | {"format": FORMAT, "version": version, "source": {"version": version, "hashes": {}, "changes": []}}
+    """`version` is the release that created the record. Formats 1 and 2 have no source hashes."""
+    if version := UNVERSIONED_FORMATS.get(record["format"]):
+        record = {key: x for key, x in record.items() if key not in ("computes", "code", "tape", "format_1_text")}
+        record |= {"version": version, "source": {"version": version, "hashes": {}, "changes": []}}
+    return record | {"format": FORMAT}
 
 
 def upgrade_run_record(record: dict) -> dict:
-    record = PREVIOUS_FAST_DEFAULTS | record if "format" in record else record
-    if record.get("format") not in EARLIER_VERSIONS:
-        return record | {"stored_tokens": True} if record.get("version") == "0.3.0" else record
-    python = record.get("versions", {}).get("python") if record.get("data") == "builtin" else None
+    if record.get("format", FORMAT) == FORMAT:
+        return record
+    defaults: dict = {"muon_steps": 5, "origin": None}
+    defaults["data_python"] = record.get("versions", {}).get("python") if record["data"] == "builtin" else None
+    defaults["data_phase"] = {
+        "weights": {record["data_hash"]: 1.0},
+        "first_sequence": 0,
+        "used_counts": {},
+        "revisions": {},
+    }
     # `stored_tokens`: that release may have read the text differently, so the run may need its cached tokens.
-    return {"muon_steps": 5, "origin": None} | upgrade_header(record) | {"stored_tokens": True, "data_python": python}
+    return defaults | upgrade_settings(upgrade_header(record)) | {"stored_tokens": True}
+
+
+def upgrade_result(result: dict) -> dict:
+    """A result without `tokens` counted only the weights' FLOPs."""
+    if "tokens" in result or "flops" not in result:
+        return result
+    return {"weight_flops" if key == "flops" else key: value for key, value in result.items()}
 
 
 def upgrade_manifest(record: dict) -> dict:
-    if record["format"] == FORMAT and record["version"] != "0.3.0":
+    if record["format"] == FORMAT:
         return record
-    manifest = dict(record) if record["format"] == FORMAT else upgrade_header(record)
+    manifest = upgrade_header(record)
     texts = manifest.get("texts", [])
     for description, data_hash in manifest.pop("data", {}).items():  # format 1
         data, tokenizer, max_tokens, text_field = description.rsplit(" ", 3)
         limit = None if max_tokens == "None" else int(max_tokens)
         config = Config(data=data, tokenizer=tokenizer, max_tokens=limit, text_field=text_field)
         texts.append(describe_text(config) | {"hash": data_hash})
+    if "runs" in record:  # a probe listed its runs without their names
+        manifest["runs"] = {}
+        for settings in record["runs"]:
+            config = config_from_record(settings)
+            hashes = [text["hash"] for text in texts if is_same_text_source(text, describe_text(config))]
+            name = format_run_name(config, hashes[0] if hashes and not has_format_1_names(record) else None)
+            manifest["runs"][name] = upgrade_settings(settings)
     return manifest | {"texts": [text | {"stored_tokens": True} for text in texts]}
 
 
-def get_previous_defaults(record: dict, explicit_names: Iterable[str]) -> dict:
-    """The defaults of the release that created `record` that have since changed, except for `explicit_names`."""
-    if record["version"] not in ("0.2.0", "0.3.0"):
-        return {}
-    return {name: value for name, value in PREVIOUS_FAST_DEFAULTS.items() if name not in explicit_names}
+def has_format_1_names(manifest: dict) -> bool:
+    return manifest["format"] == 1 or manifest.get("version") == UNVERSIONED_FORMATS[1]
 
 
-def list_earlier_directories(pattern: str, record_name: str, data: str | None = None) -> list[Path]:
-    """The directories matching runs/`pattern` that an earlier release created, optionally for this --data only.
+def recover_run(row: dict[str, str], result_keys: dict[str, str], candidates: list[dict]) -> dict:
+    """A run's record and result from its row in results.csv, which in format 1 may be all that remains of it.
 
-    A default name ends in a hash, which such a release may have computed differently: format 1 hashed the data's
-    path, and format 2 the tokens as it read them.
+    A row has only the settings that varied. The run's name hashes all of them, which verifies a candidate for the rest.
     """
-    directories = []
-    for directory in sorted(Path("runs").glob(pattern)):
+    types = {field.name: parse_annotation(field.type)[0] for field in fields(Config)}
+    record = {name: parse_cell(text, types[name]) for name, text in row.items() if name in SETTINGS}
+    record["version"] = row.get("version") or UNVERSIONED_FORMATS[2 if "flops" in row else 1]
+    columns = [column for column in result_keys if column in row]
+    result = {result_keys[x]: parse_cell(row[x], str if x == "status" else float) for x in columns}
+    for candidate in candidates:
         with suppress(UserError):
-            record = read_record(directory / record_name)
-            if record and record["version"] != VERSION and record.get("data") == data:
-                directories.append(directory)
-    return directories
+            config = config_from_record(candidate | record)
+            if row["run"] in (format_run_name(config), format_run_name(config, candidate.get("data_hash"))):
+                return {"config": candidate | record, "result": upgrade_result(result)}
+    return {"config": record, "result": upgrade_result(result)}
 
 
-def get_format_1_sweep_id(configs: list[Config]) -> str:
-    return hash_repr([format_run_name(config) for config in configs])
-
-
-def get_format_1_probe_id(window: list[int] | None, data_hashes: dict[Config, str]) -> str:
-    return hash_repr([window, *(format_run_name(config) + data_hash for config, data_hash in data_hashes.items())])
+def parse_cell(text: str, value_type: type) -> Any:
+    if text == "":
+        return None
+    return text == "True" if value_type is bool else value_type(text.removeprefix("'"))
 
 
 class IndexUnpickler(pickle.Unpickler):

@@ -1,9 +1,13 @@
-"""Numbers and tables as text, for the terminal and for Markdown."""
+"""Numbers and tables as text, for the terminal and for Markdown; and finding a CSV file's header."""
 
+import csv
 import math
 import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 Table = list[list[str]]  # the first row is the header
+MAX_TITLE_LINES = 100
 
 
 def format_number(value: float | None, format_spec: str = ".3g") -> str:
@@ -38,3 +42,25 @@ def format_table(table: Table, left_column_count: int = 0) -> list[str]:
 def escape_markdown(text: str) -> str:
     """Escape Markdown's special characters, and collapse whitespace."""
     return re.sub(r"([\\`*_\[\]<>|&#$~])", r"\\\1", " ".join(text.split()))
+
+
+class Header(NamedTuple):
+    cells: list[str]
+    line_count: int  # up to and including the header
+    delimiter: str | None  # None if no row matched; `cells` is then the likeliest header, for an error message
+    title_rows: list[list[str]]
+
+
+def find_header(lines: list[str], is_header: Callable[[list[str]], bool], delimiters: str = ",;\t|") -> Header:
+    """The first row of `lines` that satisfies `is_header`, under the first delimiter for which there is one."""
+    widest_row: list[str] = []
+    for delimiter in delimiters:
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        title_rows: list[list[str]] = []
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if is_header(cells):
+                return Header(cells, reader.line_num, delimiter, title_rows)
+            title_rows.append(cells)
+        widest_row = max([widest_row, *title_rows], key=len)
+    return Header(widest_row, 0, None, [])

@@ -2,26 +2,26 @@
 
 Each pattern is trained at a few compute levels, a factor of 3 apart. At each level, three model sizes spend the same
 FLOPs: an IsoFLOP curve, centered on the previous level's best tokens per parameter. The middle size gets the LR search
-of proxy_tuning.py, except at the top level. One scaling law is fitted to all the runs, and evaluated at the budget.
+of lr_search.py, except at the top level. One scaling law is fitted to all the runs, and evaluated at the budget.
 """
 
 import itertools
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import param
-from analysis.curves import Curve
 from analysis.extrapolate import Estimate, InsufficientDataError
 from analysis.scaling_law import Law, Point, discount_repeats, fit_scaling_law
-from config import AUTO, Config, UserError
-from data import TextSupply
+from config import AUTO, MAX_TOKENS_PER_STEP, Config, UserError
+from data import TokenCounts
 from sweeps import lr_search, proxy_tuning
-from sweeps.laptop import get_min_depth
+from sweeps.grid import get_min_depth
+from sweeps.proxy_tuning import MIN_TOKENS_PER_STEP
 from sweeps.scheduler import map_in_threads
-from sweeps.shapes import Shape, build_run, iterate_shapes
-from training.flops import count_run_flops
-from training.setup import build_meta_model
+from training.flops import build_meta_model, count_matmul_weights, count_run_flops, count_token_flops
 
 LEVEL_RATIO = 3
 MAX_LEVEL_COUNT = 4
@@ -33,6 +33,18 @@ MAX_WARMUP_STEPS = 20
 INITIAL_TOKENS_PER_PARAMETER = 20
 MIN_TOKENS_PER_PARAMETER = 0.5
 MAX_RATIO_CHANGE = 3  # the run's tokens per parameter stay within this factor of those that the proxies tried
+MIN_SHAPE_WIDTH = 16
+MAX_SHAPE_WIDTH = 2**15
+MIN_HEAD_DIM = 8
+
+
+class Shape(NamedTuple):
+    config: Config
+    parameter_count: int  # the weights that take part in matmuls
+    token_flops: int
+
+    def get_tokens_per_parameter(self, flops: float) -> float:
+        return flops / self.token_flops / self.parameter_count
 
 
 class Candidate(NamedTuple):
@@ -49,7 +61,7 @@ class Candidate(NamedTuple):
 class Plan(NamedTuple):
     candidates: list[Candidate]
     proxy_flops: float  # the limit for each candidate
-    supply: TextSupply
+    token_counts: TokenCounts
     has_fixed_batch_size: bool
 
 
@@ -80,18 +92,23 @@ def list_shapes(config: Config, flops: float, fixed_names: set[str]) -> list[Sha
     return list(itertools.takewhile(has_enough_tokens, iterate_shapes(config, fixed_names)))
 
 
-def select_shapes(shapes: list[Shape], flops: float, tokens_per_parameter: float, supply: TextSupply) -> list[Shape]:
+def select_shapes(
+    shapes: list[Shape], flops: float, tokens_per_parameter: float, token_counts: TokenCounts
+) -> list[Shape]:
     """Up to SIZE_COUNT shapes that can spend `flops`, the nearest to `tokens_per_parameter` first."""
     usable = [
         shape
         for shape in shapes
         if build_run(shape, flops).steps >= MIN_STEPS
-        and flops / shape.token_flops <= lr_search.MAX_EPOCHS * supply.unique_token_count
+        and flops / shape.token_flops <= lr_search.MAX_EPOCHS * token_counts.unique_token_count
     ]
     usable.sort(key=lambda shape: abs(math.log(shape.get_tokens_per_parameter(flops) / tokens_per_parameter)))
     selected: list[Shape] = []
     for shape in usable:
-        if all(abs(math.log(shape.parameters / other.parameters)) > math.log(0.8 * SIZE_RATIO) for other in selected):
+        if all(
+            abs(math.log(shape.parameter_count / other.parameter_count)) > math.log(0.8 * SIZE_RATIO)
+            for other in selected
+        ):
             selected.append(shape)
     return selected[:SIZE_COUNT]
 
@@ -100,17 +117,19 @@ def count_planned_flops(levels: list[float]) -> float:
     return SIZE_COUNT * sum(levels) + (proxy_tuning.EXPECTED_TRIALS_PER_PROXY - 1) * sum(levels[:-1])
 
 
-def plan_levels(shapes: list[Shape], proxy_flops: float, supply: TextSupply) -> list[float]:
+def plan_levels(shapes: list[Shape], proxy_flops: float, token_counts: TokenCounts) -> list[float]:
     """As many levels as have two sizes or more. Empty if there are not two such levels."""
     for level_count in range(MAX_LEVEL_COUNT, 1, -1):
         ratios: list[float] = [LEVEL_RATIO**exponent for exponent in range(level_count)]
         levels = [ratio * proxy_flops / count_planned_flops(ratios) for ratio in ratios]
-        if all(len(select_shapes(shapes, x, INITIAL_TOKENS_PER_PARAMETER, supply)) > 1 for x in levels):
+        if all(len(select_shapes(shapes, x, INITIAL_TOKENS_PER_PARAMETER, token_counts)) > 1 for x in levels):
             return levels
     return []
 
 
-def plan_search(run_flops: dict[Config, float], budget: float, fixed_names: set[str], supply: TextSupply) -> Plan:
+def plan_search(
+    run_flops: dict[Config, float], budget: float, fixed_names: set[str], token_counts: TokenCounts
+) -> Plan:
     """`run_flops` has each candidate's config, and the FLOPs that its run may spend."""
     proxy_flops = budget * min(run_flops.values()) / len(run_flops)
     candidates = []
@@ -120,26 +139,26 @@ def plan_search(run_flops: dict[Config, float], budget: float, fixed_names: set[
         if not shapes:
             raise UserError(f"{flops:.3g} FLOPs are too few for any {config.arch} model with these settings")
         min_tokens = flops / shapes[-1].token_flops
-        shapes = [x for x in shapes if flops / x.token_flops <= lr_search.MAX_EPOCHS * supply.unique_token_count]
+        shapes = [x for x in shapes if flops / x.token_flops <= lr_search.MAX_EPOCHS * token_counts.unique_token_count]
         if not shapes:
             raise UserError(
                 f"too little text for {flops:.3g} FLOPs: at the limit of {lr_search.MAX_EPOCHS} epochs, they need "
                 f"{math.ceil(min_tokens / lr_search.MAX_EPOCHS):,} tokens, "
-                f"and the corpus has {supply.unique_token_count:,.0f}"
+                f"and the corpus has {token_counts.unique_token_count:,.0f}"
             )
         # The proxies are small, so each runs on one device and selects its own micro-batch size.
         proxy_config = replace(config, micro_batch=AUTO, fsdp=AUTO, track=None, eval_every=2**40)
         if config.warmup_steps:  # a proxy must be able to finish its warmup
             proxy_config = replace(proxy_config, warmup_steps=min(config.warmup_steps, MAX_WARMUP_STEPS))
         proxy_shapes = list_shapes(proxy_config, max(flops, proxy_flops), set())
-        levels = plan_levels(proxy_shapes, proxy_flops, supply)
+        levels = plan_levels(proxy_shapes, proxy_flops, token_counts)
         if not levels:
             factors = (1.5**exponent for exponent in range(1, 20))
-            factor = next((x for x in factors if plan_levels(proxy_shapes, x * proxy_flops, supply)), None)
+            factor = next((x for x in factors if plan_levels(proxy_shapes, x * proxy_flops, token_counts)), None)
             hint = f"--budget {1.06 * budget * factor:.2g} is sufficient" if factor else "use sweep.py instead"
             raise UserError(f"--budget {budget:g} is too small for proxies of {config.arch}: {hint}")
         candidates.append(Candidate(flops, shapes, proxy_shapes, levels))
-    return Plan(candidates, proxy_flops, supply, "batch_size" in fixed_names)
+    return Plan(candidates, proxy_flops, token_counts, "batch_size" in fixed_names)
 
 
 def list_expected_runs(plan: Plan) -> list[tuple[Config, float]]:
@@ -147,90 +166,73 @@ def list_expected_runs(plan: Plan) -> list[tuple[Config, float]]:
     runs = []
     for candidate in plan.candidates:
         for flops in candidate.levels:
-            shapes = select_shapes(candidate.proxy_shapes, flops, INITIAL_TOKENS_PER_PARAMETER, plan.supply)
-            for shape in sorted(shapes, key=lambda shape: shape.parameters):
+            shapes = select_shapes(candidate.proxy_shapes, flops, INITIAL_TOKENS_PER_PARAMETER, plan.token_counts)
+            for shape in sorted(shapes, key=lambda shape: shape.parameter_count):
                 has_search = shape is shapes[0] and flops < candidate.levels[-1]
                 runs.append((build_run(shape, flops), proxy_tuning.EXPECTED_TRIALS_PER_PROXY if has_search else 1))
     return runs
 
 
-def predict_lr(lr_curves: dict[Config, Curve], config: Config) -> Estimate:
-    try:
-        return proxy_tuning.predict_lr(lr_curves, config)
-    except InsufficientDataError as error:
-        raise UserError(f"the proxies give no LR ({error}): raise --budget, or pass an initial --lr") from None
-
-
-def run_candidate(
-    candidate: Candidate, plan: Plan, evaluate: lr_search.Evaluate
-) -> tuple[dict[Config, Curve], dict[Config, Curve]]:
-    """The curves of the proxies that had an LR search, and those of all proxies."""
-    lr_curves: dict[Config, Curve] = {}
-    curves: dict[Config, Curve] = {}
+def run_candidate(candidate: Candidate, plan: Plan, evaluate: lr_search.Evaluate) -> lr_search.LRSearch:
+    search = lr_search.LRSearch(evaluate)
     tokens_per_parameter: float = INITIAL_TOKENS_PER_PARAMETER
     for index, flops in enumerate(candidate.levels):
-        remaining_flops = plan.proxy_flops - proxy_tuning.count_spent_flops(curves)
+        remaining_flops = plan.proxy_flops - search.count_spent_flops()
         is_top_level = flops == candidate.levels[-1]
         if is_top_level:
             flops = remaining_flops / SIZE_COUNT
-        shapes = select_shapes(candidate.proxy_shapes, flops, tokens_per_parameter, plan.supply)
+        shapes = select_shapes(candidate.proxy_shapes, flops, tokens_per_parameter, plan.token_counts)
         runs = {build_run(shape, flops): shape for shape in shapes}
         if not runs:
             continue
 
         if not is_top_level:  # further trials may take half of the later levels' FLOPs
-            config = next(iter(runs))
             unallocated_flops = remaining_flops - count_planned_flops(candidate.levels[index + 1 :]) / 2
-            max_trials = min(proxy_tuning.MAX_TRIALS_PER_PROXY, int(unallocated_flops / flops) - SIZE_COUNT + 1)
-            proxy = proxy_tuning.build_search(lr_curves, config, max_trials)
-            trials = lr_search.tune_proxy(proxy, evaluate, lr_search.OCTAVE_GRID)
-            curves[config] = lr_curves[config] = lr_search.trials_to_curve(trials)
-        pending = {x: float(f"{predict_lr(lr_curves, x).value:.2g}") for x in runs if x not in curves}
-        losses = evaluate([replace(config, lr=lr) for config, lr in pending.items()])
-        curves |= {config: {lr: loss} for (config, lr), loss in zip(pending.items(), losses, strict=True)}
-        best_config = min(runs, key=lambda config: min(curves[config].values()))
+            search.tune_proxies({next(iter(runs)): int(unallocated_flops / flops) - SIZE_COUNT + 1})
+        search.train_proxies([config for config in runs if config not in search.curves])
+        best_config = min(runs, key=lambda config: min(search.curves[config].values()))
         tokens_per_parameter = runs[best_config].get_tokens_per_parameter(flops)
-    return lr_curves, curves
+    return search
 
 
-def build_point(shape: Shape, config: Config, family: int, supply: TextSupply, loss: float = math.nan) -> Point:
+def build_point(shape: Shape, config: Config, family: int, token_counts: TokenCounts, loss: float = math.nan) -> Point:
     token_count = config.steps * config.tokens_per_step
-    effective_count = sum(discount_repeats(weight * token_count, size) for weight, size in supply.sources)
-    return Point(shape.parameters, effective_count, loss, family)
+    effective_count = sum(discount_repeats(weight * token_count, size) for weight, size in token_counts.sources)
+    return Point(shape.parameter_count, effective_count, loss, family)
 
 
 def run_search(plan: Plan, evaluate: lr_search.Evaluate) -> Result:
-    histories = map_in_threads(lambda candidate: run_candidate(candidate, plan, evaluate), plan.candidates)
+    searches = map_in_threads(lambda candidate: run_candidate(candidate, plan, evaluate), plan.candidates)
     points = []
-    for family, (candidate, (_, curves)) in enumerate(zip(plan.candidates, histories, strict=True)):
+    for family, (candidate, search) in enumerate(zip(plan.candidates, searches, strict=True)):
         shapes = {shape.config.width: shape for shape in candidate.proxy_shapes}
-        for config, curve in curves.items():
+        for config, curve in search.curves.items():
             if math.isfinite(loss := min(curve.values())):
-                points.append(build_point(shapes[config.width], config, family, plan.supply, loss))
+                points.append(build_point(shapes[config.width], config, family, plan.token_counts, loss))
     try:
         law = fit_scaling_law(points)
     except InsufficientDataError as error:
         raise UserError(f"the proxies give no scaling law ({error}): raise --budget") from None
 
-    choices = [choose_run(plan, family, law, lr_curves) for family, (lr_curves, _) in enumerate(histories)]
-    all_curves = {config: curve for _, curves in histories for config, curve in curves.items()}
+    choices = [choose_run(plan, family, law, search) for family, search in enumerate(searches)]
     choices.sort(key=lambda choice: choice.val_loss.value)
-    return Result(choices, law, proxy_tuning.count_spent_flops(all_curves), max(map(count_run_flops, all_curves)))
+    max_proxy_flops = max(count_run_flops(config) for search in searches for config in search.curves)
+    return Result(choices, law, sum(search.count_spent_flops() for search in searches), max_proxy_flops)
 
 
-def choose_run(plan: Plan, family: int, law: Law, lr_curves: dict[Config, Curve]) -> Choice:
+def choose_run(plan: Plan, family: int, law: Law, search: lr_search.LRSearch) -> Choice:
     """The candidate's run with the lowest predicted loss."""
     candidate = plan.candidates[family]
     points = {}
     for shape in candidate.shapes:
         config = build_run(shape, candidate.flops, plan.has_fixed_batch_size)
-        points[config] = build_point(shape, config, family, plan.supply)
-    ratios = [point.tokens / point.parameters for point in law.points if point.family == family]
+        points[config] = build_point(shape, config, family, plan.token_counts)
+    ratios = [point.token_count / point.parameter_count for point in law.points if point.family == family]
     low = min(ratios) / MAX_RATIO_CHANGE
     high = max(ratios) * MAX_RATIO_CHANGE
-    supported = [config for config, point in points.items() if low <= point.tokens / point.parameters <= high]
+    supported = [config for config, point in points.items() if low <= point.token_count / point.parameter_count <= high]
     config = min(supported or points, key=lambda config: law.compute_log_loss(points[config]))
-    return Choice(config, points[config], predict_lr(lr_curves, config), law.predict_loss(points[config]))
+    return Choice(config, points[config], search.predict_lr(config), law.predict_loss(points[config]))
 
 
 def list_assumptions(plan: Plan, result: Result) -> list[str]:
@@ -243,10 +245,56 @@ def list_assumptions(plan: Plan, result: Result) -> list[str]:
         f"the proxies had one seed each, and all other settings, such as the weight decay {config.weight_decay:g}, "
         "are as given",
     ]
-    if (fraction := best.point.tokens / (config.steps * config.tokens_per_step)) < 0.999:
+    if (fraction := best.point.token_count / (config.steps * config.tokens_per_step)) < 0.999:
         notes.append(f"some text is repeated, so the run's tokens are equivalent to {fraction:.0%} as many unique ones")
     if param.get_scheme(config)["lr"] == 1:
         notes.append(f"under {config.scheme}, the best LR is inversely proportional to the width")
     if ties := [x.config.arch for x in runners_up if not result.law.are_distinguishable(best.point, x.point)]:
         notes.append(f"{config.arch} is the best, although the proxies cannot tell it apart from {', '.join(ties)}")
     return notes
+
+
+def get_depth(config: Config, width: int) -> int:
+    """Assumed: 4 blocks at width 128, 13 at 768 and 25 at 2,048, rounded to whole patterns."""
+    period = 2 if config.arch == "nemotron-h" else get_min_depth(config.arch, "2")
+    return max(2, get_min_depth(config.arch, config.expand), period * round((width / 16) ** (2 / 3) / period))
+
+
+def get_batch_size(tokens: float, seq_len: int) -> int:
+    """Assumed: 1,024 tokens per step for a million tokens, and 260,000 for ten billion."""
+    tokens_per_step = min(MAX_TOKENS_PER_STEP, max(MIN_TOKENS_PER_STEP, 1024 * (tokens / 1e6) ** 0.6))
+    batch_size = max(1, int(tokens_per_step / seq_len + 0.5))
+    return batch_size - batch_size % 2 ** max(0, batch_size.bit_length() - 3)  # so that it divides among GPUs
+
+
+def build_shape(config: Config, width: int, fixed_names: set[str]) -> Shape | None:
+    """With the largest head_dim, up to that of `config`, that gives two heads or more. None if there is none."""
+    depth = config.depth if "depth" in fixed_names else get_depth(config, width)
+    head_dim = config.head_dim
+    while head_dim >= min(MIN_HEAD_DIM, config.head_dim):
+        is_fixed = "head_dim" in fixed_names
+        if width % head_dim == 0 and (width >= 2 * head_dim or is_fixed):
+            with suppress(UserError):
+                sized = replace(config, width=width, depth=depth, head_dim=head_dim)
+                return Shape(sized, count_matmul_weights(build_meta_model(sized)), count_token_flops(sized))
+        if is_fixed or head_dim % 4 or width >= 4 * config.head_dim:
+            break
+        head_dim //= 2
+    return None
+
+
+def iterate_shapes(config: Config, fixed_names: set[str]) -> Iterator[Shape]:
+    """From small to large, with up to four widths per doubling. The settings in `fixed_names` keep their values."""
+    odd_factor = config.head_dim // math.gcd(config.head_dim, 2**20)
+    widths = [odd_factor * factor * 2**exponent for exponent, factor in itertools.product(range(14), (4, 5, 6, 7))]
+    for width in [config.width] if "width" in fixed_names else widths:
+        if MIN_SHAPE_WIDTH <= width <= MAX_SHAPE_WIDTH and (shape := build_shape(config, width, fixed_names)):
+            yield shape
+
+
+def build_run(shape: Shape, flops: float, has_fixed_batch_size: bool = False) -> Config:
+    """The run of that shape which spends at most `flops`, or has one step."""
+    config = shape.config
+    tokens = flops / shape.token_flops
+    batch_size = config.batch_size if has_fixed_batch_size else get_batch_size(tokens, config.seq_len)
+    return replace(config, batch_size=batch_size, steps=max(1, int(tokens / batch_size / config.seq_len)))

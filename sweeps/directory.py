@@ -1,42 +1,126 @@
-"""A sweep's directory: selecting one whose runs are comparable with the new ones, and naming each run in it."""
+"""The directory of a sweep or a probe, and the task that its runs perform.
 
+Its manifest has the dtype, the corpora and the source code that all the runs share. Each run's
+config.json is written from the manifest before the run starts, and the run checks its corpus
+against that file, so an edit in the middle of a sweep cannot mix two texts.
+"""
+
+import platform
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from config import Config, UserError
+import train
+from config import LAYER_SETTINGS, Config, UserError, config_from_record, get_settings
 from support import formats
-from support.directories import open_output_directory
-from support.files import hash_repr, iterate_numbered_paths, write_json
-from support.identity import config_from_record, format_run_name, get_run_identity
-from support.locks import hold_lock
+from support.directories import (
+    describe_data_change,
+    open_output_directory,
+    open_run_directory,
+    write_record,
+    write_result,
+)
+from support.files import LockBusyError, hash_repr, hold_lock, iterate_numbered_paths, write_json
+from support.identity import describe_text, format_run_name, get_run_identity, is_same_text_source
 from sweeps import results
-from sweeps.manifest import Manifest
-from sweeps.task import Task
+from training.flops import count_run_flops
+from training.hardware import select_device, select_dtype, use_threads
+from training.memory import MAX_CPU_ACTIVATION_BYTES, estimate_model_bytes, measure_sequence_bytes
+from training.model_checks import require_causal_model
+from training.resolve import fill_derived_settings
+from training.run import load_run_corpus, read_previous_record
 
-MANIFEST_NAME = "sweep.json"
+TEXT_SETTINGS = ("data", "val_data", "tokenizer", "text_field", "max_tokens", "seq_len")
+
+
+class Task(NamedTuple):
+    """What a sweep needs from a type of model. examples/cnn.py has another than the language model's."""
+
+    fill_settings: Callable[[Config], Config]  # validates a config, and fills in its derived settings
+    count_flops: Callable[[Config], float]  # of the whole run
+    load_data: Callable[[Config, dict | None], Any]  # (config, stored record) → data with `hash` and `warnings`
+    train: Callable[[Config], dict]  # writes result.json in `config.out`, as `train_and_store` does
+    estimate_memory: Callable[[Config], float] = lambda config: 2**30  # bytes
+    defaults: dict[str, list] = {}  # settings whose defaults differ from Config's
+    script: str = "train.py"  # for the recommended command
+    origin: dict | None = None  # the run whose weights every run starts from
+    check_models: Callable[[list[Config]], None] = lambda configs: None  # raises before any run starts
+
+
+def train_and_store(load_data: Callable, compute_result: Callable[[Config, Any], dict], config: Config) -> dict:
+    """For `Task.train`: lock the run's directory, and store `compute_result(config, data)` there."""
+    config = replace(config, device=select_device(config.device))
+    run_data = load_data(config, read_previous_record(config, None))
+    with open_run_directory(config, run_data.hash) as output, use_threads(config.threads):
+        return write_result(output.directory, compute_result(config, run_data))
+
+
+def build_language_model_task(keep_checkpoints: bool = False, origin: dict | None = None) -> Task:
+    train_from_scratch = partial(train.train, quiet=True, keep_checkpoint=keep_checkpoints)
+    return Task(
+        fill_settings=fill_derived_settings,
+        count_flops=lambda config: count_run_flops(fill_derived_settings(config)),
+        estimate_memory=estimate_run_memory,
+        load_data=load_run_corpus,
+        train=partial(fine_tune, origin["run"]) if origin else train_from_scratch,
+        origin=origin,
+        check_models=require_causal_models,
+    )
+
+
+def estimate_run_memory(config: Config) -> float:
+    activation_bytes = measure_sequence_bytes(config) * config.batch_size
+    if config.device == "cpu":
+        activation_bytes = min(activation_bytes, MAX_CPU_ACTIVATION_BYTES)
+    return estimate_model_bytes(config) + activation_bytes
+
+
+def require_causal_models(configs: list[Config]) -> None:
+    for config in {tuple(getattr(x, name) for name in LAYER_SETTINGS): x for x in configs}.values():
+        require_causal_model(replace(config, device=select_device(config.device)))
+
+
+def fine_tune(parent_directory: str, config: Config) -> dict:
+    """Every setting is passed, so that none is inherited from the parent."""
+    return train.train(quiet=True, keep_checkpoint=False, init_from=parent_directory, **vars(config))
 
 
 class SweepDirectory:
-    def __init__(self, path: Path, manifest: Manifest, stored_runs: dict[str, results.Entry]):
+    def __init__(self, path: Path, kind: str, task: Task, manifest: dict, texts: dict[tuple, dict]):
         self.path = path
+        self.runs_path = path / ("runs" if kind == "sweep" else kind)
+        self.task = task
         self.manifest = manifest
-        self.stored_runs = stored_runs
+        self.texts = texts  # `get_text_key` → the entry of the manifest's `texts`
+        self.stored_runs: dict[str, results.Entry] = {}
         self.run_names: dict[str, str] = {}  # the hash of a run's identity → its directory's name
-        for name, entry in stored_runs.items():
-            with suppress(UserError, KeyError):  # the current code cannot build that run, or only its row remains
-                record = entry["config"]
-                self.run_names[hash_repr(get_run_identity(config_from_record(record), record["data_hash"]), 16)] = name
+
+    def fill_settings(self, config: Config) -> Config:
+        dtype = self.manifest["dtype"] if config.dtype == "auto" else config.dtype
+        return self.task.fill_settings(replace(config, dtype=dtype))
+
+    def get_data_hash(self, config: Config) -> str:
+        return self.texts[get_text_key(config)]["hash"]
+
+    def hash_run(self, config: Config, data_hash: str | None = None) -> str:
+        return hash_repr(get_run_identity(config, data_hash or self.get_data_hash(config)), 16)
+
+    def add_stored_runs(self, records: dict[str, dict]) -> None:
+        for name, record in records.items():
+            with suppress(UserError, KeyError):  # the current code cannot build that run
+                self.run_names[self.hash_run(config_from_record(record), record.get("data_hash"))] = name
 
     def assign_directory(self, config: Config) -> Config:
         """`config` with its derived settings, dtype and `out`. Restores an ended run that was deleted."""
-        config = self.manifest.task.fill_settings(self.manifest.apply_dtype(config))
-        data_hash = self.manifest.get_text(config)["hash"]
-        key = hash_repr(get_run_identity(config, data_hash), 16)
+        config = self.fill_settings(config)
+        key = self.hash_run(config)
         if key not in self.run_names:
-            candidates = iterate_numbered_paths(Path(format_run_name(config, data_hash)))
+            candidates = iterate_numbered_paths(Path(format_run_name(config, self.get_data_hash(config))))
             self.run_names[key] = next(path.name for path in candidates if not self.has_ended(path.name))
-        directory = self.path / "runs" / self.run_names[key]
+        directory = self.runs_path / self.run_names[key]
         if self.has_ended(directory.name) and not (directory / "result.json").exists():
             with hold_lock(directory / ".lock"):
                 write_json(directory / "config.json", self.stored_runs[directory.name]["config"])
@@ -46,48 +130,103 @@ class SweepDirectory:
     def has_ended(self, run_name: str) -> bool:
         return results.has_ended(self.stored_runs.get(run_name, {}))
 
+    def register_run(self, config: Config) -> None:
+        """Write the config.json of the run in `config.out`, unless it exists."""
+        directory = Path(str(config.out))
+        text = self.texts[get_text_key(config)]
+        extra = {"data_python": text.get("python"), "stored_tokens": text.get("stored_tokens", False)}
+        extra |= {"origin": self.task.origin, "script": self.task.script}
+        with suppress(LockBusyError), hold_lock(directory / ".lock", wait=False):
+            if not (directory / "config.json").exists():
+                write_record(directory, config, text["hash"], self.manifest["source"], **extra)
+
+
+def get_text_key(config: Config) -> tuple:
+    return tuple(getattr(config, name) for name in TEXT_SETTINGS)
+
+
+def find_text(manifest: dict | None, description: dict) -> dict:
+    texts = manifest["texts"] if manifest else []
+    return next((text for text in texts if is_same_text_source(text, description)), {})
+
+
+def load_text(task: Task, config: Config, manifest: dict | None) -> dict:
+    """Load the corpus of `config`, and describe it for the manifest."""
+    stored = find_text(manifest, describe_text(config))
+    record = None
+    if stored:  # in the form of a run's config.json
+        record = get_settings(config) | stored | {"data_hash": stored["hash"], "data_python": stored.get("python")}
+    corpus = task.load_data(config, record)
+    python = platform.python_version() if config.data == "builtin" else None
+    text = stored if stored.get("hash") == corpus.hash else describe_text(config) | {"python": python}
+    return text | {"hash": corpus.hash, "warnings": list(corpus.warnings)}
+
 
 def open_sweep(
-    out: str | None, name: str, configs: list[Config], task: Task, name_configs: list[Config] | None = None
+    out: str | None,
+    name: str,
+    configs: list[Config],
+    task: Task,
+    name_configs: list[Config] | None = None,
+    kind: str = "sweep",
+    window: list[int] | None = None,
 ) -> SweepDirectory:
-    """Open `out`, or else runs/`name`, where a hash of `name_configs` (by default, `configs`) replaces any `*`."""
-    hashes = task.source.get_hashes()  # before the check, which may change a layer's module-level state
+    """Open `out`, or else runs/`name`, where a hash of `name_configs` (by default, `configs`) replaces any `*`.
+
+    `kind` is sweep, coords or updates. A sweep takes more runs later, and a probe only the same ones.
+    """
     task.check_models(configs)
-    name_configs = name_configs or configs
-    device = configs[0].device
-    new_manifest = Manifest(task, None, device)
-    manifests: dict[str, Manifest] = {}  # each loads its corpora once
+    manifest_name = f"{kind}.json"
+    stored_manifest = formats.read_record(Path(out).expanduser() / manifest_name) if out else None
+    configs_by_text = {get_text_key(config): config for config in configs}
+    texts = {key: load_text(task, config, stored_manifest) for key, config in configs_by_text.items()}
+    weights_hash = task.origin["weights"] if task.origin else None
+    new_manifest: dict = {"format": formats.FORMAT, "version": formats.VERSION, "texts": [], "weights": weights_hash}
+    new_manifest["dtype"] = select_dtype(select_device(configs[0].device))  # one dtype, on whichever machine
 
-    def get_manifest(record: dict | None) -> Manifest:
-        return manifests.setdefault(hash_repr(record), Manifest(task, record, device)) if record else new_manifest
+    def build_directory(path: Path, manifest: dict | None) -> SweepDirectory:
+        directory = SweepDirectory(path, kind, task, new_manifest | (manifest or {}), texts)
+        directory.add_stored_runs(directory.manifest.get("runs", {}))
+        return directory
 
-    def find_mismatch(directory: Path, record: dict | None) -> str | None:
-        if (directory / "config.json").exists():
-            return f"{directory} holds a single run, not a sweep"
-        if record is None and (directory / "results.csv").exists():
-            return f"{directory} has a results.csv that nanohybrid did not write"
-        if record and record.get("weights") != task.weights_hash:
-            return f"{directory} holds runs that started from other weights"
-        return get_manifest(record).find_text_mismatch(directory, configs)
+    def find_mismatch(path: Path, manifest: dict | None) -> str | None:
+        if (path / "config.json").exists():
+            return f"{path} holds a single run, not a sweep or a probe"
+        if manifest is None:
+            is_foreign = kind == "sweep" and (path / "results.csv").exists()
+            return f"{path} has a results.csv that nanohybrid did not write" if is_foreign else None
+        if manifest.get("weights") != weights_hash:
+            return f"{path} holds runs that started from other weights"
+        for key, text in texts.items():
+            stored = find_text(manifest, text)
+            if stored and stored["hash"] != text["hash"]:
+                return f"{path} holds other runs ({describe_data_change(configs_by_text[key], stored.get('python'))})"
+        if kind == "sweep":
+            return None
+        directory = build_directory(path, manifest)
+        keys = {directory.hash_run(directory.fill_settings(config)) for config in configs}
+        is_same_probe = keys == directory.run_names.keys() and manifest.get("window", window) == window
+        return None if is_same_probe else f"{path} holds a probe with other settings"
 
-    def format_name(manifest: Manifest) -> str:
-        run_names = [format_run_name(config, manifest.get_text(config)["hash"]) for config in name_configs]
-        return name.replace("*", hash_repr(run_names))
-
-    def has_earlier_name(directory: Path) -> bool:
-        manifest = get_manifest(formats.read_record(directory / MANIFEST_NAME))
-        return directory.name in (format_name(manifest), name.replace("*", formats.get_format_1_sweep_id(name_configs)))
-
-    default_name = "" if out else format_name(new_manifest)
-    candidates = [] if out else formats.list_earlier_directories(name, MANIFEST_NAME)
-    earlier_directories = list(filter(has_earlier_name, candidates))
-    allow_code_change = configs[0].allow_code_change
-    with open_output_directory(
-        out, default_name, MANIFEST_NAME, find_mismatch, hashes, allow_code_change, earlier_directories, wait=True
-    ) as output:
-        manifest = get_manifest(output.record)
-        manifest.save(output.directory / MANIFEST_NAME, output, configs)
-        planned = [asdict(manifest.apply_dtype(x)) | {"data_hash": manifest.get_text(x)["hash"]} for x in configs]
-        stored_runs = results.read_runs(output.directory, planned)
-        results.save_results(output.directory, stored_runs)
-    return SweepDirectory(output.directory, manifest, stored_runs)
+    run_names = [format_run_name(x, texts[get_text_key(x)]["hash"]) for x in name_configs or configs]
+    default_name = name.replace("*", hash_repr(run_names + (window or [])))
+    lookup_config = replace(configs[0], out=out)
+    with open_output_directory(lookup_config, default_name, manifest_name, find_mismatch, wait=True) as output:
+        directory = build_directory(output.directory, output.record)
+        manifest = directory.manifest
+        other_texts = [text for text in manifest["texts"] if not find_text({"texts": texts.values()}, text)]
+        manifest |= {"source": output.source, "texts": [*other_texts, *texts.values()]}
+        if kind == "sweep":
+            planned = [asdict(directory.fill_settings(x)) | {"data_hash": directory.get_data_hash(x)} for x in configs]
+            directory.stored_runs = results.read_runs(directory.path, planned)
+            records = {name: entry["config"] for name, entry in directory.stored_runs.items()}
+            directory.add_stored_runs({name: x for name, x in records.items() if "data_hash" in x})
+        else:
+            runs = map(directory.assign_directory, configs)
+            manifest |= {"window": window, "runs": {Path(str(x.out)).name: get_settings(x) for x in runs}}
+        write_json(directory.path / manifest_name, manifest)
+        if kind == "sweep":
+            results.save_results(directory.path, directory.stored_runs)
+    for line in dict.fromkeys([*output.messages, *(x for text in texts.values() for x in text["warnings"])]):
+        print(line)
+    return directory

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import param
-from config import EXECUTION_SETTINGS, RECIPES, Config, UserError, format_flag
-from support.identity import get_non_default_settings, get_settings
-from sweeps import laptop
+from config import EXECUTION_SETTINGS, RECIPES, Config, UserError, format_flag, get_non_default_settings, get_settings
 
 MAX_RUNS = 100_000
 Grid = dict[str, list]  # setting → its values. Every combination is a run
+SIZE_SETTINGS = "arch expand width depth steps batch_size seq_len switch_step tokens_per_parameter".split()
 
 
 class Design(NamedTuple):
@@ -21,7 +20,6 @@ class Design(NamedTuple):
     out: str | None
     axis: str | None
     max_seeds: int | None
-    explicit_names: set[str]  # the settings that the file or the flags give
 
 
 def read_design(file: Path | None, overrides: Grid, defaults: Grid, for_laptop: bool = False) -> Design:
@@ -41,7 +39,7 @@ def read_design(file: Path | None, overrides: Grid, defaults: Grid, for_laptop: 
         raise UserError(f"{file}: write each grid under [[grid]], with double brackets")
     grids = [parse_grid(defaults | shared | table, file) for table in tables]
     if for_laptop:
-        grids = laptop.shrink_grids(grids)
+        grids = shrink_grids(grids)
 
     choices: Grid = {name: overrides.pop(name) for name in ("recipe", "scheme", "optimizer") if name in overrides}
     overrides = parse_grid(overrides, None)
@@ -49,8 +47,7 @@ def read_design(file: Path | None, overrides: Grid, defaults: Grid, for_laptop: 
     for name in EXECUTION_SETTINGS:
         if any(len(grid.get(name, [])) > 1 for grid in grids):
             raise UserError(f"{format_flag(name)} is an execution setting, so it takes one value")
-    explicit_names = {name for grid in grids for name, values in grid.items() if values != [None]}
-    return Design(expand_grids(grids), output_directory and str(output_directory), axis, max_seeds, explicit_names)
+    return Design(expand_grids(grids), output_directory and str(output_directory), axis, max_seeds)
 
 
 def read_toml(path: Path) -> dict:
@@ -135,3 +132,48 @@ def get_varied_settings(configs: list[Config]) -> list[str]:
 
 def format_label(config: Config, names: list[str]) -> str:
     return " ".join(f"{name}={getattr(config, name)}" for name in names)
+
+
+def get_min_depth(arch: str, expand: object) -> int:
+    """The depth that fits one period of the block pattern and of the --expand pattern."""
+    block_period = {"jamba": 8, "nemotron-h": 4}.get(arch, len(arch))
+    expand_period = {"tapering": 3, "reverse": 3, "alternating": 2}.get(str(expand), str(expand).count(",") + 1)
+    return max(block_period, expand_period)
+
+
+def shrink_grids(grids: list[Grid]) -> list[Grid]:
+    """--laptop: the same design at laptop size, on the built-in text. Values keep their order."""
+    grids = [{name: [getattr(Config, name)] for name in SIZE_SETTINGS} | grid for grid in grids]
+
+    def get_distinct_values(name: str) -> list:
+        return sorted({value for grid in grids for value in grid[name]})
+
+    depths = [get_min_depth(arch, expand) for grid in grids for arch in grid["arch"] for expand in grid["expand"]]
+    min_depth = max(2, *depths)
+    min_width = 32 if len(get_distinct_values("width")) <= 4 else 16
+    min_batch_size = 8 if len(get_distinct_values("batch_size")) == 1 else 2
+    min_seq_len = 64 if len(get_distinct_values("seq_len")) == 1 else 16
+
+    def shrink_value(name: str, value: int) -> int:
+        rank = get_distinct_values(name).index(value)
+        sizes = {
+            "width": min_width * 2**rank,
+            "depth": min_depth * (rank + 1),
+            "steps": min(200 * (rank + 1), value),
+            "batch_size": min_batch_size * 2**rank,
+            "seq_len": min_seq_len * 2**rank,
+        }
+        return sizes[name]
+
+    fixed_settings: dict[str, list] = {"head_dim": [8], "base_width": [min_width], "val_tokens": [8192]}
+    fixed_settings |= {"data": ["builtin"], "val_data": [None], "tokenizer": ["bytes"], "max_tokens": [None]}
+    shrunk_grids = []
+    for grid in grids:
+        shrunk_grid = grid | fixed_settings
+        for name in "width", "depth", "steps", "batch_size", "seq_len":
+            shrunk_grid[name] = [shrink_value(name, value) for value in grid[name]]
+        steps = shrunk_grid["steps"][0]
+        shrunk_grid["switch_step"] = [step and step * steps // grid["steps"][0] for step in grid["switch_step"]]
+        shrunk_grid["tokens_per_parameter"] = [ratio and ratio / 20 for ratio in grid["tokens_per_parameter"]]
+        shrunk_grids.append(shrunk_grid)
+    return shrunk_grids

@@ -2,18 +2,27 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
 import data
 import param
-from analysis.curves import Curve, Run, compute_mean_curves
-from config import Config
-from sweeps.directory import SweepDirectory
-from sweeps.scheduler import Scheduler, map_in_threads
+from analysis import extrapolate
+from analysis.curves import Curve, Run, compute_mean_curves, find_optimum
+from analysis.extrapolate import Estimate
+from analysis.verdict import decide_verdict
+from batches import Corpus
+from config import Config, UserError
+from sweeps import grid
+from sweeps.directory import Task
+from sweeps.report import format_command
+from sweeps.scheduler import map_in_threads
+from training.flops import count_run_flops
 
 MAX_TRIALS = 16  # LRs per proxy
+MAX_TUNING_TRIALS = 10  # in tune.py
 PLATEAU_RATIO = 1.02  # losses within this ratio of each other are within the noise, and locate no optimum
 INSTABILITY_RATIO = 1.3  # at a stable optimum, the next lower LR's loss is within this ratio of the best
 MAX_EPOCHS = 4  # up to about this many, repeated tokens are nearly as useful as new ones
@@ -21,6 +30,8 @@ MIN_VAL_TOKENS = 2048  # with fewer, val_loss cannot rank LRs
 
 Evaluate = Callable[[list[Config]], list[float]]  # trains them concurrently; val_loss is infinite after divergence
 Trials = list[tuple[Config, float]]  # runs, each with its val_loss
+MAX_DRIFT_FACTOR = 2.5  # of the optimum, from the widest proxy to the target
+BASELINE_GRID_SIZE = 7  # the LRs of a sweep at the target width, with which the search's cost is compared
 
 
 class LRGrid(NamedTuple):
@@ -34,47 +45,70 @@ HALF_DECADE_GRID = LRGrid(param.get_grid_lr, param.get_grid_index)
 OCTAVE_GRID = LRGrid(lambda index: float(f"{2.0**index:.3g}"), lambda lr: round(math.log2(lr)))
 
 
-class Proxy(NamedTuple):
-    """One model to tune."""
+class LRSearch:
+    """The runs on a sequence of proxies, from small to large. Each proxy's search starts from the earlier ones'."""
 
-    configs: list[Config]  # one per seed
-    start_lr: float
-    default_lr: float | None  # must be tried before the search ends. None: a bracket around `start_lr` suffices
-    max_trials: int = MAX_TRIALS
+    def __init__(self, compute_val_losses: Evaluate, grid: LRGrid = OCTAVE_GRID):
+        self.compute_val_losses = compute_val_losses
+        self.grid = grid
+        self.curves: dict[Config, Curve] = {}  # a proxy that has a single LR was not tuned
+
+    def run_trials(
+        self, configs: list[Config], start_lr: float, default_lr: float | None, max_trials: int = MAX_TRIALS
+    ) -> Trials:
+        """Bracket the optimum of one proxy. `configs` are its seeds. `default_lr`, if given, must be tried."""
+        trials: Trials = []
+
+        def get_mean_losses(indices: list[int]) -> list[float]:
+            runs = [replace(config, lr=self.grid.get_lr(index)) for index in indices for config in configs]
+            losses = self.compute_val_losses(runs)
+            trials.extend(zip(runs, losses, strict=True))
+            return [fmean(losses[start : start + len(configs)]) for start in range(0, len(losses), len(configs))]
+
+        default_index = None if default_lr is None else self.grid.get_nearest_index(default_lr)
+        bracket_optimum(get_mean_losses, self.grid.get_nearest_index(start_lr), default_index, max_trials)
+        return trials
+
+    def tune_proxies(self, max_trials: dict[Config, int]) -> None:
+        """Tune the keys of `max_trials` concurrently, each from the LR that is predicted for it."""
+
+        def tune_proxy(config: Config) -> Curve:
+            start_lr = param.get_base_lr(config)
+            with suppress(UserError):
+                start_lr = self.predict_lr(config).value
+            default_lr = None if self.curves else param.get_default_lr(config)
+            return trials_to_curve(
+                self.run_trials([config], start_lr, default_lr, min(MAX_TUNING_TRIALS, max_trials[config]))
+            )
+
+        self.curves |= dict(zip(max_trials, map_in_threads(tune_proxy, list(max_trials)), strict=True))
+
+    def train_proxies(self, configs: list[Config]) -> None:
+        """Train each once, at its predicted LR."""
+        lrs = [round_lr(self.predict_lr(config)) for config in configs]
+        losses = self.compute_val_losses([replace(config, lr=lr) for config, lr in zip(configs, lrs, strict=True)])
+        self.curves |= {config: {lr: loss} for config, lr, loss in zip(configs, lrs, losses, strict=True)}
+
+    def predict_lr(self, config: Config) -> Estimate:
+        """Extrapolate the proxies' best LRs to `config`. The prior is that they do not drift."""
+        curves = self.curves
+        prior_std = 0.05 if config.depth_power and config.batch_power and config.steps_power else 0.12
+        if param.get_scheme(config)["lr"] == 1 and config.optimizer != "sgd":
+            # Under sp, LR × width is constant instead. Its curves are noisy, so the prior gets more weight.
+            curves = {x: {lr * x.width / config.width: loss for lr, loss in curves[x].items()} for x in curves}
+            prior_std = 0.04
+        curves_by_flops = {(count_run_flops(x),): curve for x, curve in curves.items() if len(curve) > 1}
+        try:
+            return extrapolate.predict_best_lr(curves_by_flops, {"FLOPs": count_run_flops(config)}, prior_std)
+        except extrapolate.InsufficientDataError as error:
+            raise UserError(f"the proxies give no LR ({error}): raise --budget, or pass an initial --lr") from None
+
+    def count_spent_flops(self) -> float:
+        return sum(count_run_flops(config) * len(curve) for config, curve in self.curves.items())
 
 
-def build_evaluator(directory: SweepDirectory, scheduler: Scheduler) -> Evaluate:
-    def compute_val_losses(configs: list[Config]) -> list[float]:
-        results = scheduler.run_configs([directory.assign_directory(config) for config in configs])
-        scheduler.raise_failures()
-        return [result["val_loss"] if result["status"] == "done" else math.inf for result in results]
-
-    return compute_val_losses
-
-
-def search_lrs(
-    get_next_proxies: Callable[[list[Trials]], list[Proxy]], compute_val_losses: Evaluate, grid: LRGrid
-) -> list[Trials]:
-    """Each proxy's trials. `get_next_proxies` sees the trials so far, and returns the proxies to tune concurrently."""
-    history: list[Trials] = []
-    while proxies := get_next_proxies(history):
-        history += map_in_threads(lambda proxy: tune_proxy(proxy, compute_val_losses, grid), proxies)
-    return history
-
-
-def tune_proxy(proxy: Proxy, compute_val_losses: Evaluate, grid: LRGrid) -> Trials:
-    trials: Trials = []
-    seed_count = len(proxy.configs)
-
-    def get_mean_losses(indices: list[int]) -> list[float]:
-        configs = [replace(config, lr=grid.get_lr(index)) for index in indices for config in proxy.configs]
-        losses = compute_val_losses(configs)
-        trials.extend(zip(configs, losses, strict=True))
-        return [fmean(losses[start : start + seed_count]) for start in range(0, len(losses), seed_count)]
-
-    default_index = None if proxy.default_lr is None else grid.get_nearest_index(proxy.default_lr)
-    bracket_optimum(get_mean_losses, grid.get_nearest_index(proxy.start_lr), default_index, proxy.max_trials)
-    return trials
+def round_lr(lr: Estimate) -> float:
+    return float(f"{lr.value:.2g}")
 
 
 def bracket_optimum(
@@ -125,7 +159,7 @@ def format_curve(curve: Curve) -> str:
     return ", ".join(f"{lr:g} → {loss:.4f}".replace("inf", "diverged") for lr, loss in curve.items())
 
 
-def find_corpus_error(corpus: data.Corpus, config: Config) -> str | None:
+def find_corpus_error(corpus: Corpus, config: Config) -> str | None:
     """An error message if `corpus` is too small for proxies to predict the run of `config`, or else None."""
     if len(corpus.val) < MIN_VAL_TOKENS:
         return (
@@ -134,7 +168,7 @@ def find_corpus_error(corpus: data.Corpus, config: Config) -> str | None:
         )
     if config.val_tokens < MIN_VAL_TOKENS:
         return f"too few validation tokens to rank LRs: use --val-tokens {MIN_VAL_TOKENS}"
-    epochs = config.steps * config.tokens_per_step / data.measure_supply(corpus, config).unique_token_count
+    epochs = config.steps * config.tokens_per_step / data.count_unique_tokens(corpus, config).unique_token_count
     if epochs > MAX_EPOCHS:
         return (
             f"too little text: the run would take {epochs:.3g} epochs, and the limit is {MAX_EPOCHS}. "
@@ -142,3 +176,71 @@ def find_corpus_error(corpus: data.Corpus, config: Config) -> str | None:
             f"or --steps {math.floor(config.steps * MAX_EPOCHS / epochs)}"
         )
     return None
+
+
+def add_second_width(configs: list[Config]) -> list[Config]:
+    """Transfer can only be checked with two widths, so a family with one width also gets twice that width."""
+    families = [family for family in grid.group_by_family(configs) if len({config.width for config in family}) == 1]
+    return configs + [replace(config, width=2 * config.width) for family in families for config in family]
+
+
+def check_target_width(configs: list[Config], width: int, task: Task) -> None:
+    if width < max(config.width for config in configs):
+        raise UserError(f"--target-width {width} is less than the width of the widest proxy")
+    for config in configs:
+        task.fill_settings(replace(config, width=width))
+
+
+def search_widths(family: list[Config], compute_val_losses: Evaluate) -> Trials:
+    """sweep.py --search: tune each width in increasing order, starting from the previous width's optimum."""
+    search = LRSearch(compute_val_losses, HALF_DECADE_GRID)
+    all_trials = []
+    start_lr: float | None = family[0].lr
+    for width in sorted({config.width for config in family}):
+        configs = [config for config in family if config.width == width]
+        default_lr = param.get_default_lr(configs[0])
+        trials = search.run_trials(configs, start_lr or default_lr, default_lr)
+        start_lr = find_optimum(trials_to_curve(trials))
+        all_trials += trials
+    return all_trials
+
+
+def format_width_recommendation(
+    trials: Trials, target_width: int | None, task: Task, corpus_error: str | None = None
+) -> list[str]:
+    """The curves, and then the target's command or the reason why there is none."""
+    runs = trials_to_runs(trials)
+    curves = compute_mean_curves(runs)
+    verdict, reason, _ = decide_verdict(runs, "width")
+    lines = [f"width {width}: {format_curve(curve)}" for width, curve in curves.items()]
+    if corpus_error:
+        return [*lines, f"No recommendation, because of {corpus_error}."]
+    if verdict == "drifts":
+        return [*lines, f"No recommendation, because the optimum drifts: {reason}. tune.py extrapolates a drift."]
+    if verdict == "inconclusive":
+        return [*lines, f"No recommendation, because the verdict is inconclusive: {reason}."]
+    best_lr = find_optimum(curves[max(curves)])
+    assert best_lr
+    if target_width is None:
+        return [*lines, f"The best LR is {best_lr:g}: {reason}."]
+
+    # A drift that is negligible between the proxies can still accumulate up to the target width.
+    try:
+        curves_by_size = {(width,): curve for width, curve in curves.items()}
+        predicted_lr = extrapolate.predict_best_lr(curves_by_size, {"width": target_width}).value
+    except extrapolate.InsufficientDataError as error:
+        return [*lines, f"No recommendation, because {error}."]
+    if not best_lr / MAX_DRIFT_FACTOR < predicted_lr < best_lr * MAX_DRIFT_FACTOR:
+        drift = f"the optimum drifts, and would be near {predicted_lr:.2g} at width {target_width}"
+        return [*lines, f"No recommendation, because {drift}. tune.py extrapolates a drift."]
+    target = replace(trials[0][0], width=target_width, lr=best_lr)
+    total_flops = sum(task.count_flops(config) for config, _ in trials) + task.count_flops(target)
+    saved_fraction = 1 - total_flops / (BASELINE_GRID_SIZE * task.count_flops(target))
+    comparison = f"{abs(saved_fraction):.0%} {'less' if saved_fraction > 0 else 'more'}"
+    return [
+        *lines,
+        f"{reason}. At width {target_width}, run:",
+        f"    {format_command(target, task.script)}",
+        f"The {len(trials)} proxy runs and that run take {comparison} "
+        f"compute than {BASELINE_GRID_SIZE} LRs at width {target_width}.",
+    ]

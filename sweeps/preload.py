@@ -1,13 +1,10 @@
-"""The imports of the fork server, which every worker inherits. Nothing else imports this module: see server.py."""
+"""The imports of the fork server, which every worker inherits. Nothing else imports this module: see __init__.py."""
 
 import torch._dynamo.config  # noqa: F401  # torch's optimizers import Dynamo on first use
 from numba.core.registry import cpu_target
 
-import train
-from ops.cpu import delta_rule, scan, softmax  # noqa: F401
+import train  # noqa: F401
+from ops.cpu import delta_rule, scan  # noqa: F401
 from sweeps import report  # noqa: F401  # a worker imports its parent's main script, and with it this module
 
 cpu_target.target_context.refresh()  # Numba otherwise does this on its first call, in every worker
-
-# Workers run the code as it is now, so an edit during the sweep does not stop them.
-train.SOURCE.pin_imported_files()

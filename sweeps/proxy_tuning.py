@@ -2,25 +2,22 @@
 
 The proxies shrink in width, depth, batch size and steps together, along one straight line in log space that ends
 at the target. So any drift of the best LR under a scheme, from any of the four, is a single slope along that line.
-Each proxy gets an LR search. The anchor is one larger run at its predicted LR, which constrains the loss fit.
+Each proxy gets an LR search. One larger proxy trains only at its predicted LR, to constrain the loss fit.
 """
 
 import math
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
-import param
 from analysis import extrapolate
 from analysis.curves import Curve, find_optimum, is_on_edge
 from analysis.extrapolate import Estimate
 from config import Config, UserError
 from model import get_block_letters
 from sweeps import lr_search
-from sweeps.laptop import get_min_depth
-from training.flops import count_run_flops
-from training.setup import build_meta_model
+from sweeps.grid import get_min_depth
+from training.flops import build_meta_model, count_run_flops
 
 # Each size scales as FLOPs to this power: at 1/1000 of the FLOPs, about 1/4 of the width and 1/7 of the steps.
 SHRINK_EXPONENTS = {"width": 0.2, "depth": 0.12, "batch_size": 0.2, "steps": 0.28}
@@ -29,20 +26,19 @@ MIN_STEPS = 100
 MIN_FINE_TUNING_STEPS = 25
 MIN_TOKENS_PER_STEP = 256
 PROXY_FLOPS_RATIO = 4  # between consecutive proxies
-MAX_TRIALS_PER_PROXY = 10
 EXPECTED_TRIALS_PER_PROXY = 3.5  # three LRs, and often one more
 
 
 class Plan(NamedTuple):
     target: Config
     proxies: list[Config]  # from small to large
-    anchor: Config | None
+    largest_proxy: Config | None
     budget: float  # FLOPs
 
     def list_expected_runs(self) -> list[tuple[Config, float]]:
         """Each config, and its expected number of runs."""
         runs = [(config, EXPECTED_TRIALS_PER_PROXY) for config in self.proxies]
-        return [*runs, (self.anchor, 1)] if self.anchor else runs
+        return [*runs, (self.largest_proxy, 1)] if self.largest_proxy else runs
 
 
 class Prediction(NamedTuple):
@@ -132,7 +128,7 @@ def get_effective_compute(config: Config) -> float:
 
 
 def plan_proxies(target: Config, budget: float, is_fine_tuning: bool = False) -> Plan:
-    """Allocate about 55% of the budget to the LR searches, and the rest to the anchor."""
+    """Allocate about 55% of the budget to the LR searches, and the rest to the largest proxy."""
     target_flops = count_run_flops(target)
     min_sizes = get_min_sizes(target, is_fine_tuning)
     min_flops = count_run_flops(resize_config(target, min_sizes))
@@ -159,64 +155,29 @@ def plan_proxies(target: Config, budget: float, is_fine_tuning: bool = False) ->
 
     search_flops = EXPECTED_TRIALS_PER_PROXY * sum(map(count_run_flops, proxies))
     remaining_flops = min(budget * target_flops - search_flops, target_flops / 2)
-    anchor = None
+    largest_proxy = None
     if remaining_flops > 1.5 * count_run_flops(proxies[-1]):
-        anchor = build_proxy_config(target, base_sizes, 0.98 * remaining_flops)
-    return Plan(target, proxies, anchor, budget * target_flops)
-
-
-def predict_lr(curves: dict[Config, Curve], config: Config) -> Estimate:
-    """Extrapolate the proxies' best LRs to `config`. The prior is that they do not drift."""
-    prior_std = 0.05 if config.depth_power and config.batch_power and config.steps_power else 0.12
-    if param.get_scheme(config)["lr"] == 1 and config.optimizer != "sgd":
-        # Under sp, LR × width is constant instead. A proxy's LR curve is then noisy, so the prior gets more weight.
-        curves = {x: {lr * x.width / config.width: loss for lr, loss in curves[x].items()} for x in curves}
-        prior_std = 0.04
-    curves_by_flops = {(count_run_flops(proxy),): curve for proxy, curve in curves.items()}
-    return extrapolate.predict_best_lr(curves_by_flops, {"FLOPs": count_run_flops(config)}, prior_std)
-
-
-def build_search(curves: dict[Config, Curve], config: Config, max_trials: int) -> lr_search.Proxy:
-    """An LR search for `config`, starting at the LR that the smaller proxies' `curves` predict."""
-    try:
-        start_lr = predict_lr(curves, config).value
-    except extrapolate.InsufficientDataError:
-        start_lr = param.get_base_lr(config)
-    return lr_search.Proxy([config], start_lr, None if curves else param.get_default_lr(config), max_trials)
-
-
-def get_next_proxies(plan: Plan, worker_count: int, history: list[lr_search.Trials]) -> list[lr_search.Proxy]:
-    """The next proxy, with as many trials as the budget allows."""
-    curves = dict(zip(plan.proxies, map(lr_search.trials_to_curve, history), strict=False))
-    remaining = plan.proxies[len(history) :]
-    # A proxy occupies three workers. With more workers, all proxies after the first are tuned concurrently.
-    configs = remaining if history and worker_count > 3 else remaining[:1]
-    spare_flops = plan.budget - count_spent_flops(curves) - 3 * sum(map(count_run_flops, remaining))
-    proxies = []
-    for config in configs:
-        max_trials = min(MAX_TRIALS_PER_PROXY, 3 + int(spare_flops / len(configs) / count_run_flops(config)))
-        proxies.append(build_search(curves, config, max_trials))
-    return proxies
+        largest_proxy = build_proxy_config(target, base_sizes, 0.98 * remaining_flops)
+    return Plan(target, proxies, largest_proxy, budget * target_flops)
 
 
 def run_proxies(plan: Plan, evaluate: lr_search.Evaluate, worker_count: int = 1) -> Prediction:
-    history = lr_search.search_lrs(partial(get_next_proxies, plan, worker_count), evaluate, lr_search.OCTAVE_GRID)
-    curves = dict(zip(plan.proxies, map(lr_search.trials_to_curve, history), strict=True))
-    try:
-        lr = predict_lr(curves, plan.target)
-    except extrapolate.InsufficientDataError as error:
-        raise UserError(f"the proxies give no LR ({error}): raise --budget, or pass an initial --lr") from None
+    search = lr_search.LRSearch(evaluate)
+    curves = search.curves
+    while remaining := plan.proxies[len(curves) :]:
+        # A proxy occupies three workers. With more, all proxies after the first are tuned concurrently.
+        configs = remaining if curves and worker_count > 3 else remaining[:1]
+        spare_flops = plan.budget - search.count_spent_flops() - 3 * sum(map(count_run_flops, remaining))
+        search.tune_proxies({x: 3 + int(spare_flops / len(configs) / count_run_flops(x)) for x in configs})
+    lr = search.predict_lr(plan.target)
     notes = list_assumptions(plan, curves)
 
-    anchor = fit_anchor_to_budget(plan, plan.budget - count_spent_flops(curves))
-    if anchor:
-        anchor_lr = float(f"{predict_lr(curves, anchor).value:.2g}")
-        (loss,) = evaluate([replace(anchor, lr=anchor_lr)])
-        if loss > 1.05 * min(curves[plan.proxies[-1]].values()):
+    if largest_proxy := fit_largest_proxy_to_budget(plan, plan.budget - search.count_spent_flops()):
+        search.train_proxies([largest_proxy])
+        if min(curves[largest_proxy].values()) > 1.05 * min(curves[plan.proxies[-1]].values()):
             raise UserError(
-                f"at LR {anchor_lr:g} the largest proxy has a higher loss than a smaller one: raise --budget"
+                "at its predicted LR the largest proxy has a higher loss than a smaller one: raise --budget"
             )
-        curves[anchor] = {anchor_lr: loss}
 
     best_losses = {config: min(curve.values()) for config, curve in curves.items() if find_optimum(curve)}
     if len(best_losses) < 2:
@@ -227,32 +188,34 @@ def run_proxies(plan: Plan, evaluate: lr_search.Evaluate, worker_count: int = 1)
     extrapolation_ratio = target_flops / max(map(count_run_flops, best_losses))
     notes.append(f"the loss follows the same power law up to {extrapolation_ratio:.2g}× the largest proxy's FLOPs")
     curves_by_flops: dict[float, Curve] = {count_run_flops(config): curve for config, curve in curves.items()}
-    return Prediction(lr, val_loss, curves_by_flops, count_spent_flops(curves) / target_flops, notes)
+    return Prediction(lr, val_loss, curves_by_flops, search.count_spent_flops() / target_flops, notes)
 
 
-def count_spent_flops(curves: dict[Config, Curve]) -> float:
-    return sum(count_run_flops(config) * len(curve) for config, curve in curves.items())
-
-
-def fit_anchor_to_budget(plan: Plan, remaining_flops: float) -> Config | None:
-    """The anchor, with fewer steps if it exceeds `remaining_flops`. None if it is then too small to be informative."""
-    if plan.anchor is None:
+def fit_largest_proxy_to_budget(plan: Plan, remaining_flops: float) -> Config | None:
+    """The largest proxy, with fewer steps if it exceeds `remaining_flops`. None if it is then too small to be informative."""
+    if plan.largest_proxy is None:
         return None
-    sizes = {name: getattr(plan.anchor, name) for name in SHRINK_EXPONENTS}
-    sizes["steps"] = min(plan.anchor.steps, int(plan.anchor.steps * remaining_flops / count_run_flops(plan.anchor)))
+    sizes = {name: getattr(plan.largest_proxy, name) for name in SHRINK_EXPONENTS}
+    sizes["steps"] = min(
+        plan.largest_proxy.steps, int(plan.largest_proxy.steps * remaining_flops / count_run_flops(plan.largest_proxy))
+    )
     if sizes["steps"] < min(MIN_STEPS, plan.proxies[0].steps):
         return None
-    anchor = resize_config(plan.target, sizes)
-    return anchor if 1.5 * count_run_flops(plan.proxies[-1]) < count_run_flops(anchor) <= remaining_flops else None
+    largest_proxy = resize_config(plan.target, sizes)
+    return (
+        largest_proxy
+        if 1.5 * count_run_flops(plan.proxies[-1]) < count_run_flops(largest_proxy) <= remaining_flops
+        else None
+    )
 
 
 def list_assumptions(plan: Plan, curves: dict[Config, Curve]) -> list[str]:
     target = plan.target
-    largest_proxy = plan.proxies[-1]
+    largest_tuned = plan.proxies[-1]
     ratios = [
-        f"{getattr(target, name) / getattr(largest_proxy, name):.2g}× the {name.replace('_', ' ')}"
+        f"{getattr(target, name) / getattr(largest_tuned, name):.2g}× the {name.replace('_', ' ')}"
         for name in SHRINK_EXPONENTS
-        if getattr(largest_proxy, name) < getattr(target, name)
+        if getattr(largest_tuned, name) < getattr(target, name)
     ]
     notes = [
         f"the best LR follows its trend beyond the largest tuned proxy, to {', '.join(ratios)}",

@@ -7,13 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from analysis import findings, tables
+from analysis.compare import Group
 from analysis.curves import find_optimum
-from analysis.group import Group
 from analysis.report import TITLE, format_markdown, format_scaling_laws, format_text
-from config import EXECUTION_SETTINGS, Config, UserError, format_flag
-from support.files import read_json, to_json, write_text
-from support.identity import SETTINGS, config_from_record, get_non_default_settings, get_settings
-from support.locks import hold_lock
+from config import (
+    EXECUTION_SETTINGS,
+    SETTINGS,
+    Config,
+    UserError,
+    config_from_record,
+    format_flag,
+    get_non_default_settings,
+    get_settings,
+)
+from support.files import hold_lock, read_json, to_json, write_text
 from sweeps import results
 
 REPORTED_SETTINGS = "arch depth steps batch_size seq_len data tokenizer recipe scheme optimizer schedule dtype".split()
@@ -22,8 +29,6 @@ REPORTED_SETTINGS = "arch depth steps batch_size seq_len data tokenizer recipe s
 def analyse(path: str | os.PathLike, **options: Any) -> list[Group]:
     """Return a Group per experiment in a sweep directory or a CSV. `options` are analyze.py's flags: axis="depth"."""
     path = Path(path).expanduser()
-    if options.pop("scaling_law", False):
-        return analyze_scaling(path, **options)
     if not (path / "sweep.json").exists():
         table_path = path / "results.csv" if path.is_dir() else path
         if not table_path.exists():
@@ -35,22 +40,12 @@ def analyse(path: str | os.PathLike, **options: Any) -> list[Group]:
     if not rows:
         raise UserError(f"no run in {path} has ended yet")
     groups = findings.analyze_table(path / "results.csv", tables.format_csv(rows), **options)
-    for group in groups:
+    for group in [] if options.get("scaling_law") else groups:
         row = group.find_row(list(group.curves)[-1], group.summary["recommended_lr"])
         record = runs[row["run"]]["config"] if row else {}
         has_command = "data_hash" in record and "target" not in group.summary
         group.summary["command"] = format_train_command(record) if has_command else None
     return groups
-
-
-def analyze_scaling(path: Path, **options: Any) -> list[Group]:
-    from analysis import law_findings  # imports SciPy's optimizers
-
-    table_path = path / "results.csv" if path.is_dir() else path
-    rows = results.build_rows(results.refresh_results(path)) if (path / "sweep.json").exists() else None
-    if not (rows or table_path.exists()):
-        raise UserError(f"{table_path} does not exist: pass a sweep directory or a CSV file")
-    return law_findings.analyze_table(table_path, tables.format_csv(rows) if rows else None, **options)
 
 
 def format_command(config: Config, script: str = "train.py", names: set[str] | None = None) -> str:
@@ -135,10 +130,10 @@ def run_analysis(path: Path, out: Path | None = None, as_json: bool = False, **o
     print(to_json([group.summary for group in groups], indent=1) if as_json else text)
     if output_directory:
         try:
-            message = (
-                write_isoflop_figure(groups, output_directory) if has_law else f"report and figures: {report_path}"
-            )
-            if not has_law:
+            message = f"report and figures: {report_path}"
+            if has_law:
+                message = write_isoflop_figure(groups, output_directory)
+            else:
                 write_report(groups, path, output_directory)
             print(f"\n{message}", file=sys.stderr if as_json else sys.stdout)
         except OSError as error:

@@ -3,16 +3,17 @@
 import csv
 import json
 from contextlib import suppress
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from analysis.tables import format_csv
-from config import Config, UserError, parse_annotation
+from config import (
+    SETTINGS,
+    Config,
+    get_non_default_settings,
+    get_settings,
+)
 from support import formats
-from support.files import read_json, to_json, write_text
-from support.identity import SETTINGS, config_from_record, format_run_name, get_non_default_settings, get_settings
-from support.locks import hold_lock
+from support.files import hold_lock, read_json, to_json, write_text
 
 # The columns of results.csv after the settings → their keys in result.json.
 RESULT_KEYS = {"loss": "train_loss"} | {
@@ -44,6 +45,8 @@ def read_runs(sweep: Path, planned: list[dict] | None = None) -> dict[str, Entry
                 entry["result"] = {"status": "failed"}
     for entry in runs.values():
         entry["config"] = formats.upgrade_run_record(entry["config"])
+        if "result" in entry:
+            entry["result"] = formats.upgrade_result(entry["result"])
 
     if (sweep / "results.csv").exists():
         candidates = [entry["config"] for entry in runs.values() if has_all_settings(entry["config"])] + (planned or [])
@@ -52,37 +55,8 @@ def read_runs(sweep: Path, planned: list[dict] | None = None) -> dict[str, Entry
                 entry = runs.get(row.get("run", ""), {})
                 is_complete = has_ended(entry) and "data_hash" in entry["config"]
                 if row.get("status") in ("done", "diverged") and not is_complete:
-                    runs[row["run"]] = recover_run(row, candidates)
+                    runs[row["run"]] = formats.recover_run(row, RESULT_KEYS, candidates)
     return runs
-
-
-def recover_run(row: dict[str, str], candidates: list[dict]) -> dict:
-    """A run's record and result from its row in results.csv, which in format 1 may be all that remains of it.
-
-    A row has only the settings that varied. The run's name hashes all of them, which verifies a candidate for the rest.
-    """
-    types = {field.name: parse_annotation(field.type)[0] for field in fields(Config)}
-    record = {name: parse_cell(text, types[name]) for name, text in row.items() if name in SETTINGS}
-    record["version"] = row.get("version") or formats.EARLIER_VERSIONS[2 if "flops" in row else 1]
-    columns = [column for column in RESULT_KEYS if column in row]
-    result = {RESULT_KEYS[column]: parse_cell(row[column], str if column == "status" else float) for column in columns}
-    config = recover_settings(row["run"], record, candidates) | formats.get_previous_defaults(record, record)
-    return {"config": config, "result": result}
-
-
-def recover_settings(run_name: str, partial_record: dict, candidates: list[dict]) -> dict:
-    for candidate in candidates:
-        with suppress(UserError):
-            config = config_from_record(candidate | partial_record)
-            if run_name in (format_run_name(config), format_run_name(config, candidate.get("data_hash"))):
-                return candidate | partial_record
-    return partial_record
-
-
-def parse_cell(text: str, value_type: type) -> Any:
-    if text == "":
-        return None
-    return text == "True" if value_type is bool else value_type(text.removeprefix("'"))
 
 
 def build_rows(runs: dict[str, Entry]) -> list[dict]:
@@ -90,7 +64,7 @@ def build_rows(runs: dict[str, Entry]) -> list[dict]:
     paths_by_hash: dict[str, dict] = {}  # one corpus gets one name, however its path was written
     rows = []
     non_default = {"width", "lr", "recipe"}
-    has_current_flops = any("tokens" in entry.get("result", {}) for entry in runs.values())
+    has_flops = any("flops" in entry.get("result", {}) for entry in runs.values())
     for name, entry in runs.items():
         if "result" not in entry:
             continue
@@ -106,8 +80,8 @@ def build_rows(runs: dict[str, Entry]) -> list[dict]:
             settings["steps"] = None
         non_default |= get_non_default_settings(settings).keys() if settings["recipe"] else record.keys()
         result = {column: entry["result"].get(key) for column, key in RESULT_KEYS.items()}
-        if "tokens" not in entry["result"]:  # before 0.4.0, `flops` counted only the weights: never mix the two counts
-            result["flops"] = None if has_current_flops else result["flops"]
+        if not has_flops:  # the two counts are never mixed
+            result["flops"] = entry["result"].get("weight_flops")
         if result["parameters"] and has_all_settings(record):  # as planned, so that a diverged run keeps its size
             result["tokens"] = record["steps"] * record["batch_size"] * record["seq_len"]
         result = {column: round(x, 6) if isinstance(x, float) else x for column, x in result.items()}

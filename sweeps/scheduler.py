@@ -15,18 +15,18 @@ import psutil
 import torch
 from tqdm import tqdm
 
+import parallel
 from config import SWITCHES, Config, UserError
-from support.files import write_json
+from support.cli import handle_stop_signals
+from support.directories import read_result
+from support.files import LockBusyError, hold_lock, write_json
 from support.formatting import format_count
-from support.locks import LockBusyError, hold_lock
 from sweeps import grid
-from sweeps.manifest import Manifest
+from sweeps.directory import SweepDirectory
 from sweeps.workers import WorkerPool
-from training import distributed, resources
-from training.device import select_device
+from training import hardware
+from training.hardware import select_device
 from training.memory import GiB, get_device_memory
-from training.run_directory import read_result
-from training.signals import handle_stop_signals
 
 TRIAL_STEPS = 12  # timed by --estimate
 STEP_OVERHEAD_FLOPS = 1e9  # the fixed cost of a step, for the progress bar
@@ -35,18 +35,18 @@ MAX_WORKERS_PER_GPU = 4
 
 def plan_workers(device: str, requested_count: int | None, run_count: int, run_bytes: float) -> list[str | None]:
     """Each worker's GPU id, or None on a CPU. Under torchrun, a node's processes divide its cores and GPUs."""
-    core_count = resources.get_cpu_limit()
+    core_count = hardware.get_cpu_limit()
     gpus: list[str | None] = [None]
     if device == "cuda":
         visible_ids = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         gpus = [visible_ids[index] if visible_ids[0] else str(index) for index in range(torch.cuda.device_count())]
-        gpus = gpus[distributed.get_local_rank() % len(gpus) :: distributed.get_local_world_size()]
+        gpus = gpus[parallel.get_local_rank() % len(gpus) :: parallel.get_local_world_size()]
         # A narrow run is limited by kernel launches, so several share a GPU if its memory allows.
         max_count_by_memory = int(0.5 * get_device_memory(device) / (run_bytes + GiB))
         default_count = len(gpus) * max(1, min(max_count_by_memory, core_count // len(gpus), MAX_WORKERS_PER_GPU))
     else:  # a small run scales poorly with threads, so each core gets its own run if memory allows
-        free_bytes = psutil.virtual_memory().available // distributed.get_local_world_size()
-        usable_bytes = 0.8 * min(free_bytes, resources.get_memory_limit())
+        free_bytes = psutil.virtual_memory().available // parallel.get_local_world_size()
+        usable_bytes = 0.8 * min(free_bytes, hardware.get_memory_limit())
         default_count = min(core_count, int(usable_bytes / (run_bytes + GiB / 2)))
     worker_count = max(1, min(run_count, requested_count or default_count))
     return [gpus[index % len(gpus)] for index in range(worker_count)]
@@ -55,19 +55,19 @@ def plan_workers(device: str, requested_count: int | None, run_count: int, run_b
 class Scheduler:
     """A worker pool and its progress bar. `run_configs` is thread-safe."""
 
-    def __init__(self, pool: WorkerPool, manifest: Manifest, label_names: list[str], quiet: bool):
+    def __init__(self, pool: WorkerPool, directory: SweepDirectory, label_names: list[str], quiet: bool):
         self.pool = pool
-        self.manifest = manifest
+        self.directory = directory
         self.label_names = label_names  # the settings that identify a run in a message
         self.quiet = quiet
-        self.core_count = resources.get_cpu_limit()
+        self.core_count = hardware.get_cpu_limit()
         self.executor = ThreadPoolExecutor(pool.size)
         self.failures: list[str] = []
         self.progress_bar = tqdm(disable=True)
         self.ended_count = 0
 
     def estimate_cost(self, config: Config) -> float:
-        return self.manifest.task.count_flops(config) + STEP_OVERHEAD_FLOPS * config.steps
+        return self.directory.task.count_flops(config) + STEP_OVERHEAD_FLOPS * config.steps
 
     def start_progress_bar(self, total_cost: float) -> None:
         bar_format = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
@@ -90,7 +90,7 @@ class Scheduler:
         stored_result = read_result(directory)
         if stored_result and not config.track:  # with --track, the worker sends the stored log
             return stored_result
-        self.manifest.register_run(config)
+        self.directory.register_run(config)
         thread_count = config.threads or max(1, self.core_count // self.pool.size)
         result = self.pool.run_in_worker(replace(config, threads=thread_count))
         if result["status"] == "busy":
@@ -108,6 +108,12 @@ class Scheduler:
             self.progress_bar.update(min(self.estimate_cost(config), self.progress_bar.total - self.progress_bar.n))
         return result
 
+    def compute_val_losses(self, configs: list[Config]) -> list[float]:
+        """Train the configs concurrently. The loss of a run that diverged is infinite."""
+        results = self.run_configs([self.directory.assign_directory(config) for config in configs])
+        self.raise_failures()
+        return [result["val_loss"] if result["status"] == "done" else math.inf for result in results]
+
     def run_grid(self, configs: list[Config]) -> None:
         remaining = [config for config in configs if not has_result(config)]
         print(f"{len(configs)} runs, {len(remaining)} remaining, {format_count(self.pool.size, 'worker')}", flush=True)
@@ -123,15 +129,15 @@ class Scheduler:
 
 @contextmanager
 def open_scheduler(
-    manifest: Manifest, configs: list[Config], worker_count: int | None, max_concurrent_runs: int
+    directory: SweepDirectory, configs: list[Config], worker_count: int | None, max_concurrent_runs: int
 ) -> Iterator[Scheduler]:
     """On Ctrl-C or SIGTERM, each running worker saves its checkpoint before this exits."""
-    task = manifest.task
+    task = directory.task
     device = select_device(configs[0].device)
     models = {replace(config, device=device, lr=1.0, seed=0, out=None) for config in configs}
     run_bytes = max(map(task.estimate_memory, models))
     pool = WorkerPool(task.train, plan_workers(device, worker_count, max_concurrent_runs, run_bytes))
-    scheduler = Scheduler(pool, manifest, grid.get_varied_settings(configs) or ["lr"], distributed.get_rank() > 0)
+    scheduler = Scheduler(pool, directory, grid.get_varied_settings(configs) or ["lr"], parallel.get_rank() > 0)
     with handle_stop_signals(signal.default_int_handler):
         try:
             yield scheduler

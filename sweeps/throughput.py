@@ -8,21 +8,20 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-import data
-import train
-from config import Config, UserError
+import parallel
+import trainer
+from batches import Corpus
+from config import Config, UserError, get_settings
 from data.files import get_cache_directory
+from ops.rng import fork_rngs
 from support.files import hash_repr, read_json, write_json
-from support.identity import get_settings
-from support.rng import fork_rngs
-from sweeps.budget_tuning import INITIAL_TOKENS_PER_PARAMETER
-from sweeps.shapes import Shape, build_run, iterate_shapes
-from training import distributed, gpus
-from training.device import describe_hardware, select_device, use_threads
+from support.identity import get_source_hashes
+from sweeps.budget_tuning import INITIAL_TOKENS_PER_PARAMETER, Shape, build_run, iterate_shapes
+from training import hardware
 from training.flops import count_token_flops
+from training.hardware import describe_hardware, select_device, use_threads
 from training.memory import estimate_model_bytes, get_device_memory
-from training.resolve import resolve_config
-from training.setup import build_model_and_optimizers
+from training.resolve import resolve_config, start_training
 
 WARMUP_STEP_COUNT = 2
 TIMED_STEP_COUNT = 3
@@ -32,12 +31,12 @@ MAX_MICRO_BATCH_COUNT = 2  # per timed step
 def convert_hours(config: Config, hours: float, gpu_name: str | None, fixed_names: set[str]) -> tuple[float, str]:
     """The FLOPs that a run of `config.arch` can spend in `hours` on one device, and a note on their source."""
     device = select_device(config.device)
-    gpu = gpus.get_gpu(gpu_name) if gpu_name else None
-    if distributed.get_world_size() > 1 and not gpu:
+    gpu = hardware.get_gpu(gpu_name) if gpu_name else None
+    if parallel.get_world_size() > 1 and not gpu:
         raise UserError("--gpu-hours times one process: run it without torchrun, or pass --gpu or --flops")
-    if gpu and (device != "cuda" or gpus.identify_gpu() != gpu or distributed.get_world_size() > 1):
-        flops = 3600 * hours * gpu.peak_flops * gpus.ASSUMED_MFU
-        return flops, f"the {gpu.name} sustains {gpus.ASSUMED_MFU:.0%} of its peak FLOPs on every pattern"
+    if gpu and (device != "cuda" or hardware.identify_gpu() != gpu or parallel.get_world_size() > 1):
+        flops = 3600 * hours * gpu.peak_flops * hardware.ASSUMED_MFU
+        return flops, f"the {gpu.name} sustains {hardware.ASSUMED_MFU:.0%} of its peak FLOPs on every pattern"
 
     rate = (
         2e13 if device == "cuda" else 3e10
@@ -68,7 +67,7 @@ def find_typical_shape(config: Config, flops: float, fixed_names: set[str]) -> S
 def get_flop_rate(config: Config) -> float:
     """The measurement is cached, so that repeating the command plans the same proxies, and resumes them."""
     config = resolve_config(config)
-    key = [get_settings(config), config.threads, describe_hardware(config.device), train.SOURCE.get_hashes()]
+    key = [get_settings(config), config.threads, describe_hardware(config.device), get_source_hashes()]
     path = get_cache_directory() / f"throughput-{hash_repr(key, 16)}.json"
     if not path.exists():
         print(f"timing {config.arch} at width {config.width}", flush=True)
@@ -82,7 +81,7 @@ def measure_flop_rate(config: Config) -> float:
     tokens = np.random.default_rng(0).integers(256, size=config.tokens_per_step + 1)
     end_times = []
     with use_threads(config.threads), fork_rngs(config.device):
-        for result in train.run_steps(*build_model_and_optimizers(config), config, data.Corpus(tokens, tokens, "")):
+        for result in trainer.run_steps(*start_training(config), config, Corpus(tokens, tokens, "")):
             result.tolist()  # waits for the GPU
             end_times.append(time.perf_counter())
     torch.cuda.empty_cache()

@@ -8,9 +8,10 @@ from pathlib import Path
 from analysis.extrapolate import Estimate
 from analysis.scaling_law import Law
 from config import Config
-from data import TextSupply
+from data import TokenCounts
 from support.formatting import format_table
 from sweeps import budget_tuning, proxy_tuning, report
+from sweeps.lr_search import round_lr
 from training.flops import count_run_flops
 
 SIZE_NAMES = ["width", "depth", "batch_size", "steps"]
@@ -48,18 +49,16 @@ def format_budget_plan(plan: budget_tuning.Plan) -> list[str]:
     ]
 
 
-def describe_unknown_supply(supply: TextSupply, config: Config) -> list[str]:
+def describe_unknown_counts(token_counts: TokenCounts, config: Config) -> list[str]:
     token_count = (
-        sum(weight for weight, size in supply.sources if size == math.inf) * config.steps * config.tokens_per_step
+        sum(weight for weight, size in token_counts.sources if size == math.inf) * config.steps * config.tokens_per_step
     )
     return [f"the hub has {token_count:.3g} tokens of this data, so that none is repeated"] if token_count else []
 
 
-def round_lr(lr: Estimate) -> float:
-    return float(f"{lr.value:.2g}")
-
-
-def format_command(config: Config, lr: Estimate, origin: dict | None = None, names: set[str] | None = None) -> str:
+def format_tuned_command(
+    config: Config, lr: Estimate, origin: dict | None = None, names: set[str] | None = None
+) -> str:
     """A fine-tuning run inherits its parent's settings, so its command has only `names`, the ones that were given."""
     config = replace(config, lr=round_lr(lr))
     if origin:
@@ -87,7 +86,7 @@ def build_recommendation(
 
 def summarize_runner_up(choice: budget_tuning.Choice, best: budget_tuning.Choice, law: Law) -> dict:
     return {
-        "command": format_command(choice.config, choice.lr),
+        "command": format_tuned_command(choice.config, choice.lr),
         "val_loss": summarize_loss(choice.val_loss),
         "is_distinguishable": bool(law.are_distinguishable(best.point, choice.point)),
     }

@@ -18,9 +18,10 @@ from tqdm import tqdm
 
 from config import Config, UserError
 from support import cli
-from support.locks import LockBusyError
-from sweeps import server
-from training.device import tune_allocator
+from support.files import LockBusyError
+from support.identity import adopt_source_hashes, get_source_hashes
+from sweeps import get_process_context
+from training.hardware import tune_allocator
 
 Trainer = Callable[[Config], dict]
 TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")  # each run is a single process
@@ -31,7 +32,8 @@ class WorkerPool:
 
     def __init__(self, trainer: Trainer, gpus: list[str | None]):
         self.trainer = trainer
-        self.context = server.get_process_context()  # modifies os.environ, so it precedes the scheduler's threads
+        self.source_hashes = get_source_hashes()
+        self.context = get_process_context()  # modifies os.environ, so it precedes the scheduler's threads
         self.size = len(gpus)
         self.free_slots: Queue[str | None] = Queue()
         for gpu in gpus:
@@ -58,7 +60,8 @@ class WorkerPool:
         if gpu is not None:
             environment["CUDA_VISIBLE_DEVICES"] = gpu
         receiver, sender = self.context.Pipe(duplex=False)
-        process = self.context.Process(target=execute_run, args=(self.trainer, config, environment, sender))
+        arguments = self.trainer, config, environment, self.source_hashes, sender
+        process = self.context.Process(target=execute_run, args=arguments)
         with receiver:
             with sender:
                 process.start()
@@ -83,7 +86,7 @@ class WorkerPool:
             process.terminate()
 
 
-def execute_run(trainer: Trainer, config: Config, environment: dict[str, str], sender: Connection) -> None:
+def execute_run(trainer: Trainer, config: Config, environment: dict, source_hashes: dict, sender: Connection) -> None:
     os.environ.clear()  # a forked worker inherits the server's environment, which may be outdated
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent sends SIGTERM instead
@@ -92,6 +95,7 @@ def execute_run(trainer: Trainer, config: Config, environment: dict[str, str], s
     threading.Thread(target=exit_with_parent, daemon=True).start()
     tune_allocator()
     try:
+        adopt_source_hashes(source_hashes)
         result = trainer(config)
     except KeyboardInterrupt:
         result = {"status": "failed", "error": "its process was stopped by a signal"}

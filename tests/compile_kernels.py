@@ -17,7 +17,6 @@ from triton.compiler import ASTSource
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import scan
-from ops import softmax_gpu as softmax
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 POINTER_TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16"}
@@ -74,5 +73,5 @@ for dtype in POINTER_TYPES:
     scan.conv_forward(x, weights[:5], x)
     scan.conv_backward(x, weights[:5], x, x)
     for vocab_size in 256, 50304, 100288:
-        softmax.softmax_(torch.empty(1, vocab_size, dtype=dtype))
+        scan.softmax_(torch.empty(1, vocab_size, dtype=dtype))
 sys.exit(any(spilled_bytes.values()))

@@ -12,11 +12,12 @@ import pytest
 import torch
 from hypothesis import settings
 
-import data
-from config import EXECUTION_SETTINGS, Config, UserError
+import batches
+import trainer
+from config import EXECUTION_SETTINGS, Config, UserError, get_non_default_settings, get_settings
 from data import tokens
-from support.identity import get_non_default_settings, get_settings
-from training import device, setup
+from support import cli
+from training import hardware
 from training.resolve import resolve_config
 
 ROOT = Path(__file__).parent.parent
@@ -37,13 +38,13 @@ settings.load_profile("seeded")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        if error := device.find_gpu_error():  # a skip would hide the error
+        if error := hardware.find_gpu_error():  # a skip would hide the error
             pytest.fail(f"this machine has a GPU that torch cannot use: {error}")
         pytest.skip("no NVIDIA GPU")
     if item.get_closest_marker("triton") and not importlib.util.find_spec("triton"):
         pytest.skip("Triton is not installed")
     if item.get_closest_marker("gpu"):
-        setup.configure_compiler()
+        trainer.configure_compiler()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -54,6 +55,12 @@ def private_token_cache(tmp_path_factory):
 @pytest.fixture
 def temporary_cwd(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def command_line(monkeypatch):
+    """Calls reuse their default directories, as commands do."""
+    monkeypatch.setattr(cli, "is_command", True)
 
 
 def get_shared_path(path):
@@ -96,14 +103,14 @@ def read_directory(directory):
 
 
 def interrupt_at(monkeypatch, step, signal_number=signal.SIGINT):
-    """Raise a signal during a step. The patched name is outside the hashed source, so the run can resume."""
+    """Raise a signal during a step."""
 
-    def signal_then_get_batch(corpus, config, index, original=data.get_train_batch):
+    def signal_then_get_batch(corpus, config, index, original=batches.get_train_batch):
         if index == step - 1:
             signal.raise_signal(signal_number)
         return original(corpus, config, index)
 
-    monkeypatch.setattr(data, "get_train_batch", signal_then_get_batch)
+    monkeypatch.setattr(batches, "get_train_batch", signal_then_get_batch)
 
 
 def make_squares_text(count=999, start=0):

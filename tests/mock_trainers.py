@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from training.run_directory import write_result
+from support.directories import write_result
 
 
 def fail_by_seed(config):

@@ -13,25 +13,26 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import torch
 
+import batches
 import data
 import layers
 import optim
+import parallel
 import train
+import trainer
 from config import Config, UserError
-from training import distributed
-from training.resolve import resolve_config
-from training.setup import build_model_and_optimizers
+from training.resolve import resolve_config, start_training
 
-RANK = distributed.get_rank()
+RANK = parallel.get_rank()
 
 
 def compute_first_gradients(settings):
     """The whole gradients of the first step, and the number of matrices that this rank orthogonalized."""
     config = resolve_config(Config(**settings))
-    with distributed.init_process_group("cpu"), mock.patch("optim.orthogonalize", wraps=optim.orthogonalize) as spy:
-        model, optimizers = build_model_and_optimizers(config)
-        next(train.run_steps(model, optimizers, config, data.load_corpus(config)))
-        gradients = {name: distributed.to_plain_tensor(x.grad) for name, x in model.named_parameters()}
+    with parallel.init_process_group("cpu"), mock.patch("optim.orthogonalize", wraps=optim.orthogonalize) as spy:
+        model, optimizers = start_training(config)
+        next(trainer.run_steps(model, optimizers, config, data.load_corpus(config)))
+        gradients = {name: parallel.to_plain_tensor(x.grad) for name, x in model.named_parameters()}
     return gradients, sum(len(call.args[0]) for call in spy.call_args_list)
 
 
@@ -39,7 +40,7 @@ def train_with_fault(settings, fault):
     """On the last rank: Ctrl-C in step 5, or a full disk or SIGKILL in the save after step 6."""
     current_step = 0
 
-    def get_batch(corpus, config, step, original=data.get_train_batch):
+    def get_batch(corpus, config, step, original=batches.get_train_batch):
         nonlocal current_step
         current_step = step + 1
         if fault == "interrupt" and current_step == 5:
@@ -54,8 +55,8 @@ def train_with_fault(settings, fault):
         original(descriptor)
 
     with ExitStack() as patches:
-        if distributed.get_world_size() - 1 == RANK:
-            patches.enter_context(mock.patch("data.get_train_batch", get_batch))
+        if parallel.get_world_size() - 1 == RANK:
+            patches.enter_context(mock.patch("batches.get_train_batch", get_batch))
             patches.enter_context(mock.patch("os.fsync", fsync))
         try:
             train.train(**settings, quiet=True)
@@ -79,12 +80,12 @@ def train_and_record_dtypes(settings):
 
 
 def train_with_little_memory(settings):
-    def split_batch(rows, size, *arguments, original=distributed.split_batch):
-        if size == 4:
+    def split_batch(rows, config, *arguments, original=parallel.split_batch):
+        if config.micro_batch == 4:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return original(rows, size, *arguments)
+        return original(rows, config, *arguments)
 
-    with mock.patch("training.distributed.split_batch", split_batch):
+    with mock.patch("parallel.split_batch", split_batch):
         train.train(**settings, quiet=True)
 
 

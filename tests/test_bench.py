@@ -8,9 +8,8 @@ import torch
 from conftest import relative_error, run_script
 
 import bench
-from benchmarks import gpu_check, peers
+from benchmarks import gpu_check, peers, time_candidates
 from benchmarks.gpu_check import Check
-from benchmarks.timing import time_candidates
 from ops import causal_conv1d, selective_scan
 
 

@@ -18,15 +18,16 @@ from analysis.scaling_law import discount_repeats
 from analysis.tables import format_csv
 from analyze import analyse
 from config import Config, UserError
-from data import UNLIMITED_SUPPLY, TextSupply
+from data import UNLIMITED_TOKENS, TokenCounts
 from model import BLOCKS
 from support import cli
-from sweeps import budget_tuning, proxy_tuning, shapes, throughput
+from support.directories import write_result
+from sweeps import budget_tuning, proxy_tuning, throughput
 from sweeps.results import build_rows
 from sweeps.workers import WorkerPool
 from training import flops
-from training.run_directory import write_result
-from training.setup import build_meta_model, build_model_and_optimizers
+from training.flops import build_meta_model
+from training.resolve import start_training
 from tune import tune
 
 
@@ -36,7 +37,7 @@ from tune import tune
 )
 def test_matmul_flops_match_torch(settings):
     config = make_tiny_config(**settings)
-    model, _ = build_model_and_optimizers(config)
+    model, _ = start_training(config)
     batch = torch.randint(256, (config.batch_size, config.seq_len + 1))
     model(batch[:, :-1], batch[:, 1:]).backward()  # verifies the kernels, which must not be counted
     with FlopCounterMode(display=False) as counter:
@@ -65,7 +66,7 @@ def test_only_attention_costs_more_per_token_at_a_greater_length():
 
 def test_earlier_flop_counts_are_never_listed_beside_current_ones():
     record = vars(make_tiny_config())
-    earlier = {"config": record, "result": {"status": "done", "parameters": 5, "flops": 100}}
+    earlier = {"config": record, "result": {"status": "done", "parameters": 5, "weight_flops": 100}}
     current = {"config": record | {"width": 64}, "result": {"status": "done", "flops": 900, "tokens": 7}}
     assert [(row["flops"], row["tokens"]) for row in build_rows({"a": earlier})] == [(100, 12 * 6 * 32)]
     assert [row["flops"] for row in build_rows({"a": earlier, "b": current})] == [None, 900]
@@ -160,11 +161,11 @@ def compute_mock_loss(config):
 
 def test_search_finds_the_best_run_of_a_known_law():
     configs = [Config(recipe="fast", arch=arch, tokenizer="gpt2", seq_len=2048) for arch in ("T", "MT")]
-    plan = budget_tuning.plan_search(dict.fromkeys(configs, 1e19), 0.25, set(), UNLIMITED_SUPPLY)
+    plan = budget_tuning.plan_search(dict.fromkeys(configs, 1e19), 0.25, set(), UNLIMITED_TOKENS)
     trained = []
     result = budget_tuning.run_search(plan, lambda runs: trained.extend(runs) or list(map(compute_mock_loss, runs)))
     best = replace(result.choices[0].config, lr=result.choices[0].lr.value)
-    grid = [replace(shapes.build_run(shape, 1e19), lr=2) for x in plan.candidates for shape in x.shapes]
+    grid = [replace(budget_tuning.build_run(shape, 1e19), lr=2) for x in plan.candidates for shape in x.shapes]
     assert best.arch == "MT" and compute_mock_loss(best) < 1.005 * min(map(compute_mock_loss, grid))
     assert result.choices[0].val_loss.value == pytest.approx(compute_mock_loss(best), rel=0.01)
     assert flops.count_run_flops(best) == pytest.approx(1e19, rel=1e-3)
@@ -173,8 +174,8 @@ def test_search_finds_the_best_run_of_a_known_law():
 
 def test_small_corpus_limits_the_epochs():
     def plan_search(unique_tokens):  # a small source that is repeated often does not limit the run
-        supply = TextSupply([(0.01, 100), (0.99, 0.99 * unique_tokens)])
-        return budget_tuning.plan_search({Config(recipe="fast", arch="T"): 1e16}, 0.25, set(), supply)
+        token_counts = TokenCounts([(0.01, 100), (0.99, 0.99 * unique_tokens)])
+        return budget_tuning.plan_search({Config(recipe="fast", arch="T"): 1e16}, 0.25, set(), token_counts)
 
     assert max(1e16 / shape.token_flops for shape in plan_search(2e7).candidates[0].shapes) <= 8e7
     with pytest.raises(UserError, match="too little text"):

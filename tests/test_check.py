@@ -18,12 +18,12 @@ from config import Config, UserError
 from examples.external_models import MODEL_NAMES, build_external_model
 from layers import Linear
 from ops.attention import causal_attention, plain_attention
-from probe import check_scaling
-from probes.check import check_blocks
+from probes.scaling import check_blocks, check_scaling
+from sample import generate
 from train import train
 from training import model_checks
-from training.generation import generate
-from training.setup import build_cached_meta_model, build_model_and_optimizers
+from training.flops import build_cached_meta_model
+from training.resolve import start_training
 
 WIDTHS = [32, 128]
 
@@ -71,7 +71,7 @@ class FaultyLayer(nn.Module):
 
 
 @pytest.fixture
-def plant_fault(monkeypatch):
+def inject_fault(monkeypatch):
     def add_block(fault):
         monkeypatch.setitem(model_module.BLOCKS, "R", [[lambda config: FaultyLayer(config, fault)]])
         build_cached_meta_model.cache_clear()
@@ -100,10 +100,10 @@ def list_failures(result):
     ],
 )
 @pytest.mark.parametrize("settings", [{"recipe": "fast"}, {"scheme": "mup-textbook"}])
-def test_check_finds_planted_fault(plant_fault, fault, name, fix, settings):
+def test_check_finds_planted_fault(inject_fault, fault, name, fix, settings):
     if fault == "has a matrix with a vector's LR" and "scheme" in settings:
         fault, name, fix = "has a table with a matrix's LR", "table", "the role embedding"  # there, vectors get η/d too
-    plant_fault(fault)
+    inject_fault(fault)
     result, _ = check_blocks({"arch": "FR", "device": "cpu"} | settings, WIDTHS)
     assert not result["passed"] and fix in list_failures(result)[name]
 
@@ -135,8 +135,8 @@ def test_check_scaling_passes_external_models(name):
 
 
 @pytest.mark.parametrize("recipe", ["paper", "fast"])  # under `fast`, the output projection starts at zero
-def test_train_and_sweep_refuse_a_noncausal_layer(plant_fault, tmp_path, recipe):
-    plant_fault("looks ahead")
+def test_train_and_sweep_refuse_a_noncausal_layer(inject_fault, tmp_path, recipe):
+    inject_fault("looks ahead")
     with pytest.raises(UserError, match=r"FaultyLayer in block R \(blocks.1.stages.0.0\) is not causal"):
         train(make_tiny_config(arch="MR", recipe=recipe, out=tmp_path / "run"))
     with pytest.raises(UserError, match="FaultyLayer"):
@@ -144,9 +144,9 @@ def test_train_and_sweep_refuse_a_noncausal_layer(plant_fault, tmp_path, recipe)
     assert not list(tmp_path.iterdir())
 
 
-def test_generation_without_a_consistent_cache_equals_the_full_forward_pass(plant_fault, capsys):
-    plant_fault("ignores the cache")
-    model = build_model_and_optimizers(make_resolved_config(arch="MR", scheme="sp"))[0].eval()
+def test_generation_without_a_consistent_cache_equals_the_full_forward_pass(inject_fault, capsys):
+    inject_fault("ignores the cache")
+    model = start_training(make_resolved_config(arch="MR", scheme="sp"))[0].eval()
     assert "FaultyLayer" in model_checks.find_inconsistent_cache(model)
     expected = [1, 2, 3]
     for _ in range(8):
@@ -172,12 +172,12 @@ class RunningMean(nn.Module):
 
 def test_cache_is_checked_beyond_the_training_length(monkeypatch):
     monkeypatch.setitem(model_module.BLOCKS, "W", [[RunningMean]])
-    model, _ = build_model_and_optimizers(make_resolved_config(arch="W"))
+    model, _ = start_training(make_resolved_config(arch="W"))
     assert "RunningMean" in model_checks.find_inconsistent_cache(model)
 
 
 def test_position_losses_equal_cached_decoding_past_the_training_length():
-    model = build_model_and_optimizers(make_resolved_config(scheme="sp", seq_len=16))[0].eval()
+    model = start_training(make_resolved_config(scheme="sp", seq_len=16))[0].eval()
     tokens = np.random.default_rng(0).integers(256, size=125)
     losses = evaluate.compute_position_losses(model, tokens, 40)
     cache = {}

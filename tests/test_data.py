@@ -21,7 +21,9 @@ from conftest import make_squares_text, make_tiny_config
 from hypothesis import given
 from hypothesis import strategies as st
 
+import batches
 import data
+from batches import Corpus
 from config import UserError
 from data import cache, readers, recall, sources
 from support.files import hash_repr
@@ -430,12 +432,12 @@ def test_periodic_text_warns_of_memorization(tmp_path):
 
 @given(st.integers(1, 9), st.integers(1, 7), st.integers(0, 99))
 def test_epoch_visits_each_training_window_once(seq_len, batch_size, seed):
-    corpus = data.Corpus(np.arange(200), np.arange(200, 230), "")
+    corpus = Corpus(np.arange(200), np.arange(200, 230), "")
     config = make_tiny_config(seq_len=seq_len, batch_size=batch_size, seed=seed)
     window_count = 199 // seq_len
     step_count = 2 * window_count // batch_size + 1
-    windows = np.concatenate([data.get_train_batch(corpus, config, step) for step in range(step_count)])
-    assert (np.diff(windows) == 1).all() and windows.max() < 200 <= data.get_val_batch(corpus, config).min()
+    windows = np.concatenate([batches.get_train_batch(corpus, config, step) for step in range(step_count)])
+    assert (np.diff(windows) == 1).all() and windows.max() < 200 <= batches.get_val_batch(corpus, config).min()
     first_epoch, second_epoch = windows[: 2 * window_count, 0].reshape(2, -1).tolist()
     assert sorted(first_epoch) == sorted(second_epoch) == list(range(0, window_count * seq_len, seq_len))
     assert first_epoch != second_epoch
@@ -444,7 +446,7 @@ def test_epoch_visits_each_training_window_once(seq_len, batch_size, seed):
 def test_recall_loss_bound_matches_perfect_retrieval():
     config = make_tiny_config(data="recall", seq_len=64, val_tokens=10**6)
     losses = []
-    for window in data.get_val_batch(data.load_corpus(config), config).tolist():
+    for window in batches.get_val_batch(data.load_corpus(config), config).tolist():
         mapping = {}
         for key, value in zip(window[0::2], window[1::2], strict=False):
             losses += [math.log(16), 0 if key in mapping else math.log(16)]

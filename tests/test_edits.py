@@ -49,7 +49,7 @@ EDITS = {
     "counter in __slots__": edit_mlp("y * self.counter.get_factor()", "self.counter = Counter()", SLOTS_COUNTER),
     "NumPy value set by the loop": [
         *edit_mlp("y * float(GAIN[0])", module_code="import numpy as np\nGAIN = np.ones(1)"),
-        ("train.py", SET_LR, f"{SET_LR}        import layers\n        layers.GAIN[0] = 1 if step < 20 else 0.1\n"),
+        ("trainer.py", SET_LR, f"{SET_LR}        import layers\n        layers.GAIN[0] = 1 if step < 20 else 0.1\n"),
     ],
     "sliding window": [("layers.py", "self.window = config.seq_len", "self.window = min(config.seq_len, 16)")],
     "Linear.forward": [
@@ -62,8 +62,10 @@ EDITS = {
     "attention's definition": [("ops/attention.py", "scale=scale, enable_gqa", "scale=2 * scale, enable_gqa")],
     "late LR factor": [("optim.py", "(group, config, step)", "(group, config, step) * (0.1 if step > 20 else 1)")],
     "scheme": [("param.py", "embedding_init=1,", "embedding_init=0.5,")],
-    "validation": [("train.py", "(loss).item()", "(loss).item() / 0.69")],
-    "batch order": [("data/batches.py", "range(start, end)", "range(start + 1, end + 1)")],
+    "validation": [("trainer.py", "(loss).item()", "(loss).item() / 0.69")],
+    "training set": [("data/loading.py", "    require_windows(corpus, config.data", "    corpus = replace(corpus, train=corpus.train[:500])\n    require_windows(corpus, config.data")],  # noqa: E501
+    "new version": [*edit_mlp("y * 0"), ("support/formats.py", 'VERSION = "', 'VERSION = "1')],
+    "batch order": [("batches.py", "range(start, end)", "range(start + 1, end + 1)")],
 }  # fmt: skip
 
 
@@ -116,7 +118,7 @@ def test_edit_changes_loss_and_gets_no_stored_result(checkout, name):
     with checkout.apply_edit(EDITS[name]):
         _, val_loss, output = checkout.train()
     assert abs(val_loss - checkout.val_loss) > 1e-4 and "stored on" not in output
-    assert ("differs from its definition" in output) == bool(re.search("definition|Linear|cap|smoothing", name))
+    assert ("was edited" in output) == bool(re.search("scan's|conv's|Linear|cap|smoothing", name))
 
 
 def test_class_constant_edit_changes_loss(checkout):
@@ -137,17 +139,19 @@ def test_edit_to_imported_user_module_or_script_copy_changes_loss(checkout):
             (checkout.code / "my_settings.py").write_text(f"GAIN = {gain}")
             losses.append(checkout.train()[1])
     shutil.copy(checkout.code / "train.py", checkout.code / "my_train.py")
-    with checkout.apply_edit([("my_train.py", "    if config.clip:", "    if False:")]):
+    with checkout.apply_edit(
+        [("my_train.py", "        # 2. Load", "        parallel.all_reduce_sum = lambda x: 2 * x\n        # 2. Load")]
+    ):
         losses.append(checkout.train(script="my_train.py")[1])
     assert len({checkout.val_loss, *losses}) == 4
 
 
-def test_comment_docstring_or_infrastructure_edit_keeps_stored_result(checkout):
+def test_comment_docstring_or_unloaded_tool_edit_keeps_stored_result(checkout):
     comments = [
         ("layers.py", "class SwiGLU", "# A comment.\n\n\nclass SwiGLU"),
         ("model.py", '"""The language', '"""A'),
     ]
-    with checkout.apply_edit([*comments, ("support/cli.py", "import argparse", "import argparse\nimport json")]):
+    with checkout.apply_edit([*comments, ("analysis/plots.py", "import math", "import math\nimport json")]):
         _, val_loss, output = checkout.train()
     assert val_loss == checkout.val_loss and re.search(r"stored on \d{4}-\d\d-\d\d", output)
 
@@ -196,7 +200,7 @@ def test_simd_edit_recompiles_kernels_and_is_detected(checkout):
     _, original_loss, _ = checkout.train(*flags)
     with checkout.apply_edit([("ops/cpu/simd.py", "LOG2E = math.log2(math.e)", "LOG2E = 1.0")]):
         _, val_loss, output = checkout.train(*flags)
-    assert "linear_cross_entropy kernel differs from its definition" in output
+    assert "the kernel of the loss is wrong" in output
     assert val_loss == pytest.approx(original_loss, abs=1e-4)
 
 

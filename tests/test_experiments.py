@@ -11,12 +11,11 @@ from conftest import ROOT
 import data
 import probe
 import sweep
-import train
+import trainer
 from config import UserError
 from support import cli
 from sweeps import grid
-from training.resolve import fill_derived_settings, resolve_config
-from training.setup import build_model_and_optimizers
+from training.resolve import fill_derived_settings, resolve_config, start_training
 
 EXPERIMENT_DOCS = (ROOT / "docs/experiments.md").read_text(encoding="utf-8")
 DOCUMENTED_RUN_COUNTS = dict(re.findall(r"experiments/(\w+)\.toml[^|]*\| ([\d,]+) \|", EXPERIMENT_DOCS))
@@ -47,7 +46,7 @@ def read_configs(*arguments, script="sweep"):
     if script == "probe":
         return probe.plan_runs(probe.parser.parse_flags(arguments))[0]
     flags = sweep.parser.parse_flags(arguments)
-    return grid.read_design(flags.file, cli.get_settings(flags), {}, flags.laptop).configs
+    return grid.read_design(flags.file, cli.get_given_settings(flags), {}, flags.laptop).configs
 
 
 def test_default_lr_grid_is_the_same_at_every_width():
@@ -108,9 +107,9 @@ def test_experiment_has_the_documented_run_count_and_trains(path):
         fill_derived_settings(config)  # raises for an invalid model
     for config in laptop_configs[0], laptop_configs[-1]:
         config = resolve_config(replace(config, device="cpu", dtype="float32", batch_size=2, compile=False))
-        model, optimizers = build_model_and_optimizers(config)
+        model, optimizers = start_training(config)
         initial_parameters = [tensor.detach().clone() for tensor in model.parameters()]
-        steps = train.run_steps(model, optimizers, config, data.load_corpus(config))
+        steps = trainer.run_steps(model, optimizers, config, data.load_corpus(config))
         next(steps)  # if the head starts at zero, the blocks get no gradient in step 1
         loss, grad_norm = next(steps)
         assert math.isfinite(loss + grad_norm)

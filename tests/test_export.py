@@ -21,9 +21,9 @@ from export import export
 from interop import writer
 from interop.tokenizer import convert_tokenizer
 from model import BLOCKS, Model
+from sample import generate
 from train import train
 from training.checkpoint import load_model
-from training.generation import generate
 
 WRAPPER = "Nanohybrid"
 STOCK_CLASSES = {"T": "Mistral", "M": "Mamba", "N": "Mamba2", "P": "GPTNeoX"}

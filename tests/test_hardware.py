@@ -14,13 +14,14 @@ import pytest
 import torch
 from conftest import ROOT, make_tiny_config, pytest_runtest_setup
 
+import parallel
 from config import Config, UserError
 from ops import layout
+from sweeps.directory import estimate_run_memory
 from sweeps.scheduler import plan_workers
-from sweeps.task import estimate_run_memory
 from train import train
-from training import device, distributed, resources
-from training.device import query_nvidia_smi
+from training import hardware
+from training.hardware import query_nvidia_smi
 from training.memory import GiB
 from training.resolve import resolve_config
 
@@ -31,18 +32,18 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="mocks a Linux m
 def mock_host(tmp_path, monkeypatch):
     """128 cores, 1 TiB of memory, no GPU and no cgroup."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(device, "query_nvidia_smi", lambda: None)
-    monkeypatch.setattr(resources, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(resources, "CGROUP_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(hardware, "query_nvidia_smi", lambda: None)
+    monkeypatch.setattr(hardware, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(hardware, "CGROUP_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 128)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**40, available=2**40))
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(128), raising=False)
     for name in list(os.environ):
         if name.startswith("SLURM_") or name == "CUDA_VISIBLE_DEVICES":
             monkeypatch.delenv(name)
-    device.find_gpu_error.cache_clear()
+    hardware.find_gpu_error.cache_clear()
     yield
-    device.find_gpu_error.cache_clear()
+    hardware.find_gpu_error.cache_clear()
 
 
 @pytest.fixture
@@ -89,12 +90,12 @@ def test_gpu_unsupported_by_the_torch_build_raises_user_error(tmp_path, monkeypa
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA H100 (UUID: x)'")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr(device, "query_nvidia_smi", query_nvidia_smi)
+    monkeypatch.setattr(hardware, "query_nvidia_smi", query_nvidia_smi)
     with pytest.raises(UserError, match="GPU 0: NVIDIA H100.*is built"):
         resolve_long_run()
     with pytest.raises(pytest.fail.Exception, match="cannot use"):  # a GPU test fails instead of being skipped
         pytest_runtest_setup(SimpleNamespace(get_closest_marker=lambda name: name == "gpu"))
-    device.find_gpu_error.cache_clear()
+    hardware.find_gpu_error.cache_clear()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert resolve_long_run().device == "cpu"
 
@@ -118,7 +119,7 @@ def test_gpu_without_python_headers_raises_user_error(mock_gpus, tmp_path, monke
 @pytest.mark.parametrize("missing_dependency", ["compiler", "Python.h"])
 def test_missing_build_tool_overrides_stored_compile_setting(tmp_path, monkeypatch, missing_dependency):
     mock_build_tools(monkeypatch, tmp_path, missing_dependency)
-    record = {"hardware": device.describe_hardware("cpu"), "dtype": "float32", "compile": True}
+    record = {"hardware": hardware.describe_hardware("cpu"), "dtype": "float32", "compile": True}
     assert resolve_long_run().compile is resolve_long_run(record).compile is False
     with pytest.raises(UserError, match=f"--compile needs.*{missing_dependency}"):
         resolve_long_run(compile=True)
@@ -126,10 +127,10 @@ def test_missing_build_tool_overrides_stored_compile_setting(tmp_path, monkeypat
 
 def test_macos_defaults_to_the_cpu_and_the_workqueue_threading_layer(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert (device.select_device("auto"), device.select_device("mps")) == ("cpu", "mps")
+    assert (hardware.select_device("auto"), hardware.select_device("mps")) == ("cpu", "mps")
     monkeypatch.setattr(numba.config, "THREADING_LAYER", "default")
     monkeypatch.setattr(sys, "platform", "darwin")
-    runpy.run_path(str(ROOT / "ops/cpu/launch.py"))
+    runpy.run_path(str(ROOT / "ops/cpu/__init__.py"))
     assert numba.config.THREADING_LAYER == "workqueue"
 
 
@@ -158,7 +159,7 @@ def test_worker_count_and_memory_check_follow_the_job_limits(tmp_path, monkeypat
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
     set_environment(monkeypatch, **variables)
-    assert (resources.get_cpu_limit(), resources.get_memory_limit()) == (4, 2 * GiB)
+    assert (hardware.get_cpu_limit(), hardware.get_memory_limit()) == (4, 2 * GiB)
     assert plan_workers("cpu", None, 99, GiB / 4) == [None, None]
     with pytest.raises(UserError, match="the cpu has 2.0"):
         resolve_long_run(width=1024, depth=16)
@@ -176,8 +177,8 @@ def test_worker_count_and_memory_check_follow_the_job_limits(tmp_path, monkeypat
 )
 def test_four_ranks_divide_a_slurm_allocation(monkeypatch, variables):
     set_environment(monkeypatch, WORLD_SIZE=8, SLURM_CPUS_ON_NODE=32, SLURM_MEM_PER_CPU=1024, **variables)
-    monkeypatch.setattr(device, "TORCH_THREAD_COUNT", 128)
-    assert (device.select_thread_count(), resources.get_memory_limit()) == (8, 8 * GiB)
+    monkeypatch.setattr(hardware, "TORCH_THREAD_COUNT", 128)
+    assert (hardware.select_thread_count(), hardware.get_memory_limit()) == (8, 8 * GiB)
 
 
 def test_narrow_runs_share_a_gpu_and_wide_runs_do_not(mock_gpus, monkeypatch):
@@ -204,12 +205,12 @@ def test_file_system_without_flock_raises_user_error(tmp_path, monkeypatch, erro
 def test_nccl_is_bound_to_the_gpu_of_the_model(monkeypatch, variables, gpu_index):
     set_environment(monkeypatch, WORLD_SIZE=16, RANK=13, **variables)
     dist = Mock(is_initialized=lambda: False)
-    monkeypatch.setattr(distributed, "dist", dist)
-    monkeypatch.setattr(distributed, "create_tensor_group", distributed.create_tensor_group.__wrapped__)
+    monkeypatch.setattr(parallel, "dist", dist)
+    monkeypatch.setattr(parallel, "create_tensor_group", parallel.create_tensor_group.__wrapped__)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch.cuda, "set_device", Mock())
     gpu = torch.device("cuda", gpu_index)
-    with distributed.init_process_group("cuda"):
+    with parallel.init_process_group("cuda"):
         assert torch.cuda.set_device.mock_calls == [call(gpu)]
         assert dist.new_group.mock_calls == [call(backend="nccl", device_id=gpu)]
         assert dist.init_process_group.call_args.kwargs["timeout"].days >= 1
@@ -217,15 +218,13 @@ def test_nccl_is_bound_to_the_gpu_of_the_model(monkeypatch, variables, gpu_index
 
 def test_failed_connection_names_the_interface_variable(monkeypatch):
     set_environment(monkeypatch, WORLD_SIZE=2)
-    monkeypatch.setattr(
-        distributed.dist, "init_process_group", Mock(side_effect=RuntimeError("connectFullMesh failed"))
-    )
-    with pytest.raises(UserError, match="connectFullMesh.*GLOO_SOCKET_IFNAME"), distributed.init_process_group("cpu"):
+    monkeypatch.setattr(parallel.dist, "init_process_group", Mock(side_effect=RuntimeError("connectFullMesh failed")))
+    with pytest.raises(UserError, match="connectFullMesh.*GLOO_SOCKET_IFNAME"), parallel.init_process_group("cpu"):
         pass
 
 
 def test_tiny_step_defaults_to_one_thread(monkeypatch):
-    monkeypatch.setattr(device, "TORCH_THREAD_COUNT", 2)
+    monkeypatch.setattr(hardware, "TORCH_THREAD_COUNT", 2)
     assert resolve_long_run(threads=None).threads == 1
     assert resolve_long_run(threads=None, batch_size=1024).threads == 2
 

@@ -10,6 +10,7 @@ import pytest
 from conftest import make_squares_text, make_tiny_config
 from huggingface_hub.utils import hf_raise_for_status
 
+import batches
 import data
 from config import UserError
 from data import cache, hub, sources
@@ -115,7 +116,7 @@ def test_dataset_is_read_as_far_as_the_run_needs_and_longer_runs_begin_alike(tmp
         config = make_tiny_config(data=f"hf:{tmp_path}", steps=steps)
         corpus = data.load_corpus(config)
         windows = [
-            bytes(row.astype("u1")) for step in range(steps) for row in data.get_train_batch(corpus, config, step)
+            bytes(row.astype("u1")) for step in range(steps) for row in batches.get_train_batch(corpus, config, step)
         ]
         return corpus, windows, data.count_epochs(corpus, config)
 

@@ -14,22 +14,22 @@ import ops.conv
 import ops.delta_rule
 import ops.linear_attention
 import ops.scan
-import ops.ssd
-from extra_layers import mamba3
+from data.tokens import get_vocab_size
+from extra_layers import mamba2, mamba3
+from extra_layers.mamba2 import chunked_ssd, plain_ssd, ssd
 from extra_layers.mamba3 import plain_trapezoid, trapezoid
 from layers import RMSNorm
 from model import Model
 from ops import loss, verify
-from ops.attention import causal_attention
+from ops.attention import apply_rotary_embedding, causal_attention, compute_rope_angles
 from ops.conv import causal_conv1d, plain_conv
 from ops.delta_rule import chunked_delta_rule, delta_rule, plain_delta_rule
 from ops.layout import upcast_to_float32
 from ops.linear_attention import linear_attention, plain_linear_attention
-from ops.rope import apply_rotary_embedding, compute_rope_angles
 from ops.scan import plain_scan, selective_scan
-from ops.ssd import chunked_ssd, plain_ssd, ssd
 from ops.verify import run_once
-from training.setup import build_model, build_model_and_optimizers, verify_fused_loss
+from trainer import build_model, verify_fused_loss
+from training.resolve import start_training
 
 # Each definition's module, the function that verifies its fast form, and the settings of a model that uses it.
 OPERATIONS = {
@@ -37,7 +37,7 @@ OPERATIONS = {
     "plain_conv": (ops.conv, "verify_kernel", {"arch": "M"}),
     "plain_delta_rule": (ops.delta_rule, "verify_implementation", {"arch": "D"}),
     "plain_linear_attention": (ops.linear_attention, "verify_chunked_form", {"arch": "G"}),
-    "plain_ssd": (ops.ssd, "verify_implementation", {"arch": "N"}),
+    "plain_ssd": (mamba2, "verify_implementation", {"arch": "N"}),
     "plain_trapezoid": (mamba3, "verify_trapezoid", {"arch": "M", "mamba": 3}),
 }
 UNCACHED_VERIFIERS = {(module, name): getattr(module, name).__wrapped__ for module, name, _ in OPERATIONS.values()}
@@ -56,7 +56,6 @@ def device(request, monkeypatch):
         if torch.cuda.is_available():
             pytest.skip("Triton runs on the GPU here")
         monkeypatch.setattr("ops.layout.import_scan_kernels", lambda x: importlib.import_module("scan"))
-        monkeypatch.setattr("ops.cpu.softmax.softmax_", importlib.import_module("ops.softmax_gpu").softmax_)
     return "cuda" if request.param == "cuda" else "cpu"
 
 
@@ -511,7 +510,7 @@ def test_delta_rule_and_trapezoid_are_causal_deterministic_and_propagate_nan(dev
 def compute_loss_and_gradients(mode="eager", **overrides):
     """The loss and the flattened gradients of a one-block model on a fixed batch."""
     config = make_tiny_config(depth=1, seq_len=3, scheme="sp", recompute=mode == "recompute", **overrides)
-    model, _ = build_model_and_optimizers(config)
+    model, _ = start_training(config)
     if mode == "compile":
         torch.compiler.reset()
         model.blocks[0].compile(fullgraph=True, dynamic=False, backend="aot_eager")
@@ -566,7 +565,7 @@ def test_edited_head_or_loss_replaces_fused_loss(method_name, edited_method, mod
     unedited = compute_loss_and_gradients(arch="F")
     monkeypatch.setattr(Model, method_name, edited_method)
     actual = compute_loss_and_gradients(mode, arch="F")
-    monkeypatch.setattr("training.setup.verify_fused_loss", lambda model, device: False)
+    monkeypatch.setattr("trainer.verify_fused_loss", lambda model, device: False)
     assert_edit_takes_effect(actual, compute_loss_and_gradients(arch="F"), unedited)
 
 
@@ -587,7 +586,7 @@ def test_unedited_operations_pass_verification(device, dtype, is_grad_enabled, m
         for has_scalar_decay in False, True:
             assert ops.linear_attention.verify_chunked_form(has_scalar_decay)
         assert mamba3.verify_trapezoid()
-        assert ops.ssd.verify_implementation(False) and ops.ssd.verify_implementation(True)
+        assert mamba2.verify_implementation(False) and mamba2.verify_implementation(True)
         assert ops.delta_rule.verify_implementation(torch.float64, False)
         assert ops.delta_rule.verify_implementation(dtype, True)
 
@@ -617,7 +616,7 @@ def test_unedited_triton_kernels_pass_verification(device, dtype, monkeypatch, q
 def test_unedited_model_uses_fused_loss(device, dtype, overrides, quarter_tolerances):
     for seed in range(2):
         config = make_tiny_config(arch="F", depth=1, device=device, dtype=dtype, seed=seed, **overrides)
-        model, _ = build_model_and_optimizers(config)
+        model, _ = start_training(config)
         assert model.use_fused_loss, seed
 
 
@@ -643,7 +642,7 @@ def test_small_edit_to_the_loss_changes_the_result(edit, dtype, monkeypatch, cap
         return LOSS_EDITS[edit](logits, targets.flatten())
 
     monkeypatch.setattr(Model, "compute_loss", compute_loss)
-    model, _ = build_model_and_optimizers(make_tiny_config(arch="F", depth=1, scheme="sp", dtype=dtype))
+    model, _ = start_training(make_tiny_config(arch="F", depth=1, scheme="sp", dtype=dtype))
     assert capsys.readouterr().err.count("the definition of the loss was edited") == 1
     tokens = torch.arange(8).view(2, 4)
     logits = model.logits(tokens).float().flatten(0, 1)
@@ -688,7 +687,7 @@ def test_fused_loss_passes_with_split_k_rounding(tokenizer, split_count, monkeyp
         return out.copy_(sum(x @ y for x, y in parts))
 
     monkeypatch.setattr(torch, "mm", multiply_in_parts)
-    model = build_model(make_tiny_config(arch="F", depth=1, dtype="bfloat16", tokenizer=tokenizer))
+    model = build_model(make_tiny_config(arch="F", depth=1, dtype="bfloat16"), get_vocab_size(tokenizer))
     assert verify_fused_loss(model, "cpu")
 
 

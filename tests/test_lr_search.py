@@ -12,8 +12,8 @@ import sweep
 import train
 from config import Config
 from support import cli
-from sweeps import lr_search, width_transfer
-from sweeps.task import build_language_model_task
+from sweeps import lr_search
+from sweeps.directory import build_language_model_task
 
 
 def make_loss_curve(rng):
@@ -65,9 +65,9 @@ def test_search_recommends_a_command_only_without_drift(drift_exponent):
         return [3 + 0.3 * math.log(config.lr / (config.width / 128) ** drift_exponent) ** 2 for config in configs]
 
     configs = [Config(width=width, data="my notes; rm") for width in (128, 256)]
-    trials = width_transfer.search_widths(configs, compute_val_losses)
+    trials = lr_search.search_widths(configs, compute_val_losses)
     task = build_language_model_task()._replace(count_flops=lambda config: config.width**2)
-    text = "\n".join(width_transfer.format_recommendation(trials, 1024, task))
+    text = "\n".join(lr_search.format_width_recommendation(trials, 1024, task))
     if drift_exponent == 0:
         assert "python train.py --arch MHMH --width 1024 --lr 1.0 --data 'my notes; rm'" in text
         assert f"{1 - (3 / 64 + 3 / 16 + 1) / 7:.0%} less" in text

@@ -12,13 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import layers
-import ops.ssd
 from config import Config, UserError
+from extra_layers import mamba2
 from model import BLOCKS, Model
 from train import train
 from training import memory
 from training.memory import GiB, measure_sequence_bytes, plan_memory
-from training.setup import build_model_and_optimizers
+from training.resolve import start_training
 
 LARGE = dict(arch="MT", tokenizer="gpt2", seq_len=2048, batch_size=256, depth=24, head_dim=128, device="cuda")
 VARIANTS = [dict(arch=letter) for letter in "TFAGDP"]
@@ -45,7 +45,7 @@ class PeakTracer(TorchDispatchMode):
 
 def trace_sequence_bytes(config):
     """How much the peak of a forward and backward pass grows with each sequence."""
-    model, _ = build_model_and_optimizers(config)
+    model, _ = start_training(config)
     peaks = []
     for row_count in 1, 2, 4:  # the first pass verifies the kernels
         tokens = torch.randint(256, (row_count, config.seq_len), device=config.device)
@@ -66,7 +66,7 @@ def test_plan_bounds_the_traced_peak(settings, device):
 
 @pytest.mark.parametrize("settings", VARIANTS, ids=str)
 def test_plan_without_a_gpu_bounds_the_peak_of_its_operations_in_bfloat16(settings, monkeypatch):
-    monkeypatch.setattr(ops.ssd, "MAX_SCAN_STATE_SIZE", 0)
+    monkeypatch.setattr(mamba2, "MAX_SCAN_STATE_SIZE", 0)
     monkeypatch.setattr("ops.linear_attention.CPU_CHUNK_SIZE", 64)
     monkeypatch.setattr("ops.delta_rule.has_kernel", lambda *tensors: False)
     config = make_tiny_config(width=128, head_dim=32, depth=4, seq_len=256, dtype="bfloat16", **settings)

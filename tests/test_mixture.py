@@ -10,12 +10,15 @@ from conftest import interrupt_at, make_squares_text, make_tiny_config, read_cur
 from hypothesis import given
 from hypothesis import strategies as st
 
+import batches
 import data
+from batches import divide_sequences
 from config import UserError
-from data.mixture import divide_sequences, parse_mixture
+from data.mixture import parse_mixture
 from sample import load_model
 from sweep import sweep
-from train import compute_val_loss, train
+from train import train
+from trainer import compute_val_loss
 
 CONFIG = make_tiny_config(data="a.txt=3, b/=1", batch_size=6, seq_len=16, schedule="constant", warmup_steps=2)
 
@@ -81,11 +84,11 @@ def test_run_reports_each_source_and_resumes_exactly(monkeypatch):
 def test_extension_with_another_mixture_continues_each_source_without_repeats(monkeypatch):
     windows = []
 
-    def record_batch(*arguments, original=data.get_train_batch):
+    def record_batch(*arguments, original=batches.get_train_batch):
         windows.extend(bytes(row.astype(np.uint8)).decode() for row in original(*arguments))
         return original(*arguments)
 
-    monkeypatch.setattr(data, "get_train_batch", record_batch)
+    monkeypatch.setattr(batches, "get_train_batch", record_batch)
     train(replace(CONFIG, data="a.txt", out="first"), quiet=True)
     train(extend="first", data="a.txt=1,b=2", steps=20, out="second", quiet=True)
     train(extend="second", steps=22, out="third", quiet=True)

@@ -15,7 +15,9 @@ from extra_layers.mamba3 import Mamba3
 from interop import hf_conversion
 from layers import Context, Mamba1
 from model import BLOCKS, Model, get_block_letters, get_expand_factors, hash_bigrams
-from training.setup import build_meta_model, build_model_and_optimizers, configure_compiler, count_parameters
+from trainer import configure_compiler
+from training.flops import build_meta_model, count_parameters
+from training.resolve import start_training
 
 # The hybrid study's sizes: (depth, width) → millions of parameters.
 PARAMETER_COUNTS = {
@@ -280,7 +282,7 @@ def test_mamba3_matches_complex_recurrence():
 
 def test_fast_attention_matches_its_equations_in_float64():
     config = make_tiny_config(recipe="fast", arch="A", depth=1, head_dim=4, kv_ratio=2, zero_out=False)
-    model = build_model_and_optimizers(config)[0].double()
+    model = start_training(config)[0].double()
     layer = model.blocks[0].stages[0][0]
     assert torch.equal(layer.k.weight.view(4, 4, 32), layer.q.weight.view(8, 4, 32)[::2])  # the mimetic init
     torch.nn.init.uniform_(layer.key_shift)

@@ -12,8 +12,8 @@ from config import UserError
 from model import BLOCKS
 from optim import Muon, Sophia, make_optimizers, normalize_rows, orthogonalize
 from train import train
-from training.hessian import compute_sampled_label_gradients, sample_labels
-from training.setup import build_model_and_optimizers
+from trainer import compute_sampled_label_gradients, sample_labels
+from training.resolve import start_training
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(torch.bfloat16, 0.01), (torch.float32, 0.03)])
@@ -81,7 +81,7 @@ def test_sophia_follows_its_equations():
 
 def test_sophia_hessian_estimate_averages_to_gauss_newton_diagonal():
     config = make_tiny_config(arch="M", depth=1, width=4, scheme="sp", batch_size=2, seq_len=3, micro_batch=1)
-    model = build_model_and_optimizers(config)[0]
+    model = start_training(config)[0]
     batch = torch.tensor([[1, 2, 3, 4], [5, 6, 7, 8]])
     tensors = [model.blocks[0].stages[0][0].out.weight, model.norm.weight]
     # The diagonal of Jᵀ(diag p - ppᵀ)J is the sum over labels of p × (the gradient of log p)².
@@ -96,7 +96,7 @@ def test_sophia_hessian_estimate_averages_to_gauss_newton_diagonal():
 
 
 def test_sampled_labels_follow_the_softmax():
-    model, _ = build_model_and_optimizers(make_tiny_config())
+    model, _ = start_training(make_tiny_config())
     logits = torch.full((256,), -100.0)
     logits[:3] = torch.tensor([0.1, 0.6, 0.3]).log()
     model.head.weight.data[:] = logits[:, None] / 32
@@ -170,7 +170,7 @@ def test_normalize_rows_keeps_row_directions_and_total_norm():
 
 def test_unimplemented_optimizer_raises_user_error():
     config = make_resolved_config()
-    model, _ = build_model_and_optimizers(config)
+    model, _ = start_training(config)
     object.__setattr__(config, "optimizer", "lion")  # as if it had been added to config.py's choices
     with pytest.raises(UserError, match="lion is not implemented"):
         make_optimizers(model, config)

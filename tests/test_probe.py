@@ -11,7 +11,7 @@ from conftest import format_flags, make_resolved_config, make_tiny_config, run_s
 import data
 import probe
 from config import UserError
-from probes import exponents, measurements, reporting
+from probes import measurements, reporting
 from train import train
 
 
@@ -81,12 +81,12 @@ def test_gradient_rms_is_measured_before_clipping():
 def test_exponent_fit_separates_inner_width_from_width_and_state_size():
     configs = [make_tiny_config(width=d, expand=e, state_size=n) for d in (32, 64) for e in (1, 4) for n in (8, 16)]
     values = [3 * (int(x.expand) * x.width) ** 0.7 / x.width * x.state_size**2 for x in configs]
-    assert exponents.fit_exponent(configs, values) == pytest.approx(0.7)
+    assert measurements.fit_exponent(configs, values) == pytest.approx(0.7)
 
 
 @pytest.mark.parametrize("changes", [{"arch": "DP"}, {"mamba": 3, "tie": True}, {"recipe": "fast"}], ids=str)
 def test_update_sizes_are_finite_for_other_blocks_and_recipes(tmp_path, changes):
     configs = [make_resolved_config(width=width, **changes) for width in (32, 64)]
     results = {config: measure_updates(config) for config in configs}
-    exponents.report_exponents(results, ["width"], tmp_path)  # D has an A_log, but no B or C
+    measurements.report_exponents(results, ["width"], tmp_path)  # D has an A_log, but no B or C
     assert all(0 < part["update_rms"] < 1 for parts in results.values() for part in parts.values())

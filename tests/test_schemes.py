@@ -12,7 +12,7 @@ import param
 from config import SWITCHES, Config, UserError
 from optim import get_lr_multiplier, set_lr
 from roles import Role
-from training.setup import build_model_and_optimizers
+from training.resolve import start_training
 
 d = 128
 N_u = 256
@@ -25,7 +25,7 @@ def collect_hyperparameters(step=0, **overrides):
     """name → (tensor, LR, decay), as the optimizers' parameter groups have them."""
     defaults = {"width": d, "head_dim": HEAD_DIM, "lr": 2.0, "schedule": "constant", "warmup": 0}
     config = make_tiny_config(**defaults | overrides)
-    model, optimizers = build_model_and_optimizers(config)
+    model, optimizers = start_training(config)
     set_lr(optimizers, config, step)
     tensor_groups = [
         (t, group) for optimizer in optimizers for group in optimizer.param_groups for t in group["params"]
@@ -158,7 +158,7 @@ def test_weight_decay_with_zero_gradients(optimizer, rule, width):
     config = make_tiny_config(
         width=width, optimizer=optimizer, decay_rule=rule, weight_decay=0.01, lr=2, head_init="sp", warmup=0
     )
-    model, optimizers = build_model_and_optimizers(config)
+    model, optimizers = start_training(config)
     before = {name: tensor.detach().clone() for name, tensor in model.named_parameters()}
     for tensor in model.parameters():
         tensor.grad = torch.zeros_like(tensor)
@@ -193,7 +193,7 @@ def test_initial_gradient_norm_matches_table_32(width, sp_norm):
     for scheme, expected, tolerance in ("mup", math.sqrt(width / 8192), 0.02), ("sp", sp_norm, 0.1):
         sizes = {"width": width, "head_dim": 64, "seq_len": 128}
         config = make_tiny_config(arch="MT", scheme=scheme, tokenizer="gpt2-4k", **sizes)
-        model, _ = build_model_and_optimizers(config)
+        model, _ = start_training(config)
         batch = torch.randint(len(model.head.weight), (64, 129))
         model(batch[:, :-1], batch[:, 1:]).backward()
         gradient_norm = math.sqrt(sum(t.grad.double().square().sum() for t in model.parameters()))

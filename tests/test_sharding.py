@@ -14,7 +14,7 @@ from config import Config, UserError
 from export import export
 from sample import load_model
 from train import train
-from training import gpus
+from training import hardware
 from training.dry_run import print_dry_run
 from training.flops import count_token_flops
 from training.metrics import Metrics
@@ -181,4 +181,4 @@ def test_gpu_run_logs_its_mfu(monkeypatch):
 )
 def test_gpu_is_identified_by_its_name(monkeypatch, device_name, expected):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: device_name)
-    assert getattr(gpus.identify_gpu(), "name", None) == expected
+    assert getattr(hardware.identify_gpu(), "name", None) == expected

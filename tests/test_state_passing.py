@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from ops.delta_rule import chunked_delta_rule
-from ops.linear_attention import chunked_linear_attention
-from ops.state_passing import pass_states
+from ops.linear_attention import chunked_linear_attention, pass_states
 
 
 @pytest.mark.parametrize("transition_shape, is_dense", [((3, 3), True), ((3, 1), False), ((1, 1), False)])

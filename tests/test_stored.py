@@ -2,6 +2,7 @@
 
 import csv
 import json
+import pickle
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -10,14 +11,12 @@ import pytest
 import torch
 from conftest import ROOT, format_flags, interrupt_at, make_tiny_config, read_directory
 
-import layers
 import probe
 from analyze import analyse
 from config import RECIPES, UserError
 from data import sources
 from export import export
 from sample import load_model
-from support.formats import PREVIOUS_FAST_DEFAULTS
 from sweep import sweep
 from sweeps import grid
 from train import train
@@ -25,12 +24,17 @@ from train import train
 CONFIG = make_tiny_config(
     width=8, head_dim=4, state_size=2, batch_size=2, seq_len=16, val_tokens=64, data="squares.txt"
 )
+CONFIG = replace(CONFIG, allow_code_change=True)  # the upgrade step
 FAST_CONFIG = make_tiny_config(**vars(CONFIG) | dict.fromkeys(RECIPES["fast"]) | dict(recipe="fast", warmup_steps=2))
+EARLIER_FAST_CONFIG = replace(FAST_CONFIG, key_shift=False, value_embedding=False, bigram_rows=0, mimetic_init=False)
+SHARDED_CONFIG = replace(FAST_CONFIG, arch="M", depth=1, bigram_rows=8, out="sharded")
 # The losses that those releases gave for uninterrupted runs.
 VAL_LOSS = 1.719529
 REPEATS_VAL_LOSS = 2.191738
 FAST_VAL_LOSS = 1.451429
 FAST_20_STEP_VAL_LOSS = 1.249009
+SHARDED_VAL_LOSS = 1.824128
+SHARDED_20_STEP_VAL_LOSS = 1.444392
 
 
 def read_rows(path):
@@ -38,15 +42,16 @@ def read_rows(path):
         return list(csv.DictReader(file))
 
 
-@pytest.fixture
-def format1(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "format1", tmp_path / "copy"))
+def build_fixture(name):
+    @pytest.fixture(name=name)
+    def copy_stored_work(tmp_path, monkeypatch):
+        monkeypatch.chdir(shutil.copytree(ROOT / "tests" / name, tmp_path / "copy"))
+        shutil.copy(ROOT / "tests" / "format1" / "squares.txt", ".")
+
+    return copy_stored_work
 
 
-@pytest.fixture
-def format2(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "format2", tmp_path / "copy"))
-    shutil.copy(ROOT / "tests" / "format1" / "squares.txt", ".")
+format1_fixture, format2_fixture, format3_fixture = map(build_fixture, ("format1", "format2", "format3"))
 
 
 def run_probe(*flags):
@@ -58,7 +63,7 @@ def test_format_1_run_resumes(format1, capsys):
     first_lines = Path("stopped/log.jsonl").read_text()
     assert train(replace(CONFIG, out="stopped"))["val_loss"] == pytest.approx(VAL_LOSS, abs=1e-3)
     assert Path("stopped/log.jsonl").read_text().startswith(first_lines)
-    assert capsys.readouterr().out.count("written by nanohybrid 0.1.0") == 1
+    assert capsys.readouterr().out.count("since nanohybrid 0.1.0 wrote") == 1
 
 
 @pytest.mark.parametrize("delete_runs", [False, True])
@@ -92,7 +97,7 @@ def test_format_1_run_keeps_its_tokens(format1):
 def test_format_1_run_extends_fine_tunes_and_exports(format1):
     files = read_directory(Path("stopped"))
     assert load_model("stopped").logits(torch.tensor([[1, 2]])).shape == (1, 2, 256)
-    assert train(extend="stopped", steps=20, out="longer", quiet=True)["val_loss"] < VAL_LOSS
+    assert train(extend="stopped", steps=20, allow_code_change=True, out="longer", quiet=True)["val_loss"] < VAL_LOSS
     assert read_directory(Path("stopped")) == files
     with pytest.raises(UserError, match="no optimizer state.*--init-from"):
         train(extend="finished", steps=20)
@@ -101,46 +106,62 @@ def test_format_1_run_extends_fine_tunes_and_exports(format1):
 
 
 def test_format_2_run_resumes_extends_and_exports(format2):
-    assert train(FAST_CONFIG, quiet=True)["val_loss"] == pytest.approx(FAST_VAL_LOSS, abs=1e-3)
-    (resumed,) = Path("runs").glob("MH-*")
-    assert json.loads((resumed / "config.json").read_text())["version"] == "0.2.0"
-    result = train(extend="finished", steps=20, threads=1, out="longer", quiet=True)
+    (stopped,) = Path("runs").glob("MH-*")
+    with pytest.raises(UserError, match="key_shift False stored, True requested"):
+        train(replace(FAST_CONFIG, out=stopped))
+    result = train(replace(EARLIER_FAST_CONFIG, out=stopped), quiet=True)
+    assert result["val_loss"] == pytest.approx(FAST_VAL_LOSS, abs=1e-3)
+    assert json.loads((stopped / "config.json").read_text())["version"] == "0.2.0"
+    result = train(extend="finished", steps=20, threads=1, out="longer", allow_code_change=True, quiet=True)
     assert result["val_loss"] == pytest.approx(FAST_20_STEP_VAL_LOSS, abs=1e-3)
     assert export("finished", "exported") == "NanohybridForCausalLM"
 
 
-def test_earlier_fast_work_keeps_its_architecture_unless_a_flag_changes_it(format2, capsys):
-    with pytest.raises(UserError, match="key_shift False stored, True requested"):
-        train(replace(FAST_CONFIG, out="finished"), key_shift=True)
-    assert load_model("finished").bigram_embedding is None
-
-    # A sweep of release 0.3.0, whose records have none of the newer settings.
-    settings = {name: x for name, x in vars(FAST_CONFIG).items() if name not in PREVIOUS_FAST_DEFAULTS}
-    sweep(**settings | PREVIOUS_FAST_DEFAULTS | {"out": "sweep", "lr": [1]})
-    Path("sweep/ended.json").unlink()
-    for path in Path("sweep/sweep.json"), *Path("sweep").glob("runs/*/config.json"):
-        record = {name: x for name, x in json.loads(path.read_text()).items() if name not in PREVIOUS_FAST_DEFAULTS}
-        path.write_text(json.dumps(record | {"version": "0.3.0"}))
-    sweep(**settings | {"out": "sweep", "lr": [1, 3]})
-    assert "2 runs, 1 remaining" in capsys.readouterr().out
-    assert len({row["parameters"] for row in read_rows("sweep/results.csv")}) == 1
-
-
-def test_format_2_sweep_and_probe_open_in_their_default_directories(format2, capsys):
-    sweep(**vars(CONFIG) | {"lr": 1})
-    run_probe()
-    output = capsys.readouterr().out
-    assert "1 runs, 0 remaining" in output and "2 runs, 0 remaining" in output
-    assert output.count("written by nanohybrid 0.2.0") == 2 and len(list(Path("runs").iterdir())) == 3
-
-
-def test_earlier_version_takes_the_current_hash(format2, monkeypatch, capsys):
-    config = replace(FAST_CONFIG, out="finished")
-    assert train(config)["val_loss"] == pytest.approx(FAST_VAL_LOSS, abs=1e-6)
-    assert "stored on" in capsys.readouterr().out
-    monkeypatch.setattr(layers.SwiGLU, "forward", lambda self, x, context: self.down(self.gate(x) * self.up(x)))
-    with pytest.raises(UserError, match="the code has changed"):
+def test_another_version_is_a_code_change(format2):
+    config = replace(EARLIER_FAST_CONFIG, out="finished", allow_code_change=False)
+    with pytest.raises(UserError, match="code has changed .* since nanohybrid 0.2.0 .*--allow-code-change"):
         train(config)
+    assert train(config, allow_code_change=True)["val_loss"] == pytest.approx(FAST_VAL_LOSS, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "fixture, sweep_path, probe_path",
+    [("format2", "runs/sweep-91d167b3", "runs/coords-b2e5fe21"), ("format3", "sweep", "probe")],
+)
+def test_sweep_takes_new_runs_and_probe_resumes(fixture, sweep_path, probe_path, request, capsys):
+    request.getfixturevalue(fixture)
+    sweep(**vars(CONFIG) | {"lr": [1, 3], "out": sweep_path})
+    assert "2 runs, 1 remaining" in capsys.readouterr().out
+    assert float(read_rows(f"{sweep_path}/results.csv")[0]["val_loss"]) == pytest.approx(VAL_LOSS, abs=1e-3)
+    next(Path(probe_path).glob("coords/*-w16-*/result.json")).unlink()
+    run_probe("--out", probe_path)
+    assert "2 runs, 1 remaining" in capsys.readouterr().out
+    with pytest.raises(UserError, match="probe with other settings"):
+        run_probe("--out", probe_path, "--clip", "2")
+
+
+def test_format_3_sharded_run_opens_extends_and_exports(format3):
+    assert train(SHARDED_CONFIG, quiet=True)["val_loss"] == pytest.approx(SHARDED_VAL_LOSS, abs=1e-6)
+    result = train(extend="sharded", steps=20, threads=1, out="longer", allow_code_change=True, quiet=True)
+    assert result["val_loss"] == pytest.approx(SHARDED_20_STEP_VAL_LOSS, abs=1e-4)
+    assert export("sharded", "exported") == "NanohybridForCausalLM"
+    for path in Path("sharded").glob("shards-*/*.distcp"):
+        path.write_bytes(path.read_bytes()[:-10])
+    with pytest.raises(UserError, match="missing or incomplete"):
+        train(SHARDED_CONFIG)
+
+
+def test_format_3_shard_index_is_not_executed(format3):
+    class Payload:
+        def __reduce__(self):
+            return open, ("executed", "w")
+
+    checkpoint = torch.load("sharded/checkpoint.pt")
+    Path("sharded", checkpoint["shards"], ".metadata").write_bytes(pickle.dumps(Payload()))
+    torch.save(checkpoint | {"shard_checksums": {}}, "sharded/checkpoint.pt")
+    with pytest.raises(UserError, match="is corrupt"):
+        load_model("sharded")
+    assert not Path("executed").exists()
 
 
 def test_builtin_run_resumes_under_another_python_while_its_tokens_are_cached(tmp_path, monkeypatch):

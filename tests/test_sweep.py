@@ -33,7 +33,7 @@ import sweep
 from analyze import analyse
 from config import UserError
 from sweeps import report, scheduler
-from sweeps.task import build_language_model_task
+from sweeps.directory import build_language_model_task
 from sweeps.workers import WorkerPool
 from train import train
 
@@ -167,9 +167,9 @@ def test_sweep_resumes_the_run_of_a_killed_sweep_in_the_same_directory(monkeypat
 
 def test_scheduler_retries_a_busy_run_without_a_timeout(monkeypatch):
     pool = Mock(size=1, run_in_worker=Mock(side_effect=[{"status": "busy"}] * 3000 + [{"status": "done"}]))
-    manifest = SimpleNamespace(task=SimpleNamespace(count_flops=lambda config: 1), register_run=lambda config: None)
+    directory = SimpleNamespace(task=SimpleNamespace(count_flops=lambda config: 1), register_run=lambda config: None)
     monkeypatch.setattr(scheduler.time, "sleep", lambda seconds: None)
-    results = scheduler.Scheduler(pool, manifest, [], quiet=True).run_configs([make_tiny_config(out="run")])
+    results = scheduler.Scheduler(pool, directory, [], quiet=True).run_configs([make_tiny_config(out="run")])
     assert results == [{"status": "done"}]
 
 

@@ -9,7 +9,7 @@ import optuna
 import pytest
 from conftest import ROOT
 
-from analysis import noise
+from analysis import verdict
 from analysis.tables import format_csv
 from analyze import analyse
 from config import UserError
@@ -187,7 +187,7 @@ def test_additive_fit_matches_dense_least_squares():
     values = np.array([value for _, _, value in points])
     residuals = values - design @ np.linalg.pinv(design) @ values
     expected = (residuals @ residuals, len(points) - np.linalg.matrix_rank(design))
-    assert noise.fit_additive_effects(points) == pytest.approx(expected)
+    assert verdict.fit_additive_effects(points) == pytest.approx(expected)
 
 
 def test_unpaired_repeats_are_averaged_without_seed_offsets(summarize_table):

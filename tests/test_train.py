@@ -27,18 +27,21 @@ from conftest import (
 )
 from torch.distributed.run import get_args_parser
 
+import batches
 import data
 import sweep
 import train as train_module
+import trainer
+from batches import Corpus
 from config import Config, UserError, format_flag
 from install.__main__ import COMMANDS
 from sample import load_model
 from support import cli
-from support.locks import hold_lock
+from support.files import hold_lock
 from train import train
 from training.metrics import Metrics
+from training.resolve import start_training
 from training.run import Run
-from training.setup import build_model_and_optimizers
 
 OPTIMIZERS = ["adamw", "sgd", "sophia", "muon"]
 
@@ -203,7 +206,7 @@ def test_error_after_the_last_step_does_not_lose_the_weights(tmp_path, monkeypat
     with monkeypatch.context() as patch, pytest.raises(OSError, match="mock failure"):
         patch.setattr(function, lambda *arguments, **options: raise_os_error())
         train(make_tiny_config(out=tmp_path / "failed"))
-    monkeypatch.setattr(data, "get_train_batch", raise_os_error)  # no step may be repeated
+    monkeypatch.setattr(batches, "get_train_batch", raise_os_error)  # no step may be repeated
     assert train(make_tiny_config(out=tmp_path / "failed"), quiet=True)["val_loss"] == expected["val_loss"]
     assert read_log_without_times(tmp_path / "failed") == read_log_without_times(tmp_path / "expected")
 
@@ -237,7 +240,7 @@ def test_train_and_load_model_preserve_the_thread_count_and_rng_states(tmp_path)
     ],
 )
 def test_divergence_requires_a_nan_or_a_sustained_high_loss(losses, expected_stop_step, expected_status):
-    metrics = Metrics(Run(make_resolved_config(steps=100), data.Corpus(None, None, "")), {})
+    metrics = Metrics(Run(make_resolved_config(steps=100), Corpus(None, None, "")), {})
     for loss in losses:
         if not metrics.diverged:
             metrics.add_step(torch.tensor([loss, 1.0]))
@@ -332,7 +335,7 @@ def test_cuda_graph_matches_eager_losses(tmp_path, optimizer):
 def test_compiled_bfloat16_run_trains_without_synchronizing(cuda_graph):
     sizes = {"width": 128, "head_dim": 64, "seq_len": 128, "batch_size": 32, "steps": 200}
     config = make_resolved_config(device="cuda", dtype="bfloat16", compile=True, cuda_graph=cuda_graph, **sizes)
-    steps = train_module.run_steps(*build_model_and_optimizers(config), config, data.load_corpus(config))
+    steps = trainer.run_steps(*start_training(config), config, data.load_corpus(config))
     losses_and_norms = [next(steps) for _ in range(4)]
     torch.cuda.set_sync_debug_mode("error")
     try:

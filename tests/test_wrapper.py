@@ -13,7 +13,7 @@ from trl import SFTConfig, SFTTrainer
 
 from interop.writer import write_wrapper_model
 from model import BLOCKS
-from training.setup import build_model_and_optimizers
+from training.resolve import start_training
 
 VARIANTS = {
     "every-block": {"arch": "".join(BLOCKS), "depth": len(BLOCKS)},
@@ -24,7 +24,7 @@ TOKENS = torch.randint(1, 256, (2, 40), generator=torch.Generator().manual_seed(
 
 @pytest.fixture(scope="module", params=VARIANTS)
 def original(request):
-    model, _ = build_model_and_optimizers(make_resolved_config(scheme="sp", head_dim=8, **VARIANTS[request.param]))
+    model, _ = start_training(make_resolved_config(scheme="sp", head_dim=8, **VARIANTS[request.param]))
     if model.bigram_embedding is not None:  # it starts at zero
         torch.nn.init.normal_(model.bigram_embedding.weight, std=0.2)
     return model.eval()

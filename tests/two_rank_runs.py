@@ -11,7 +11,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import torch
 from torch import nn
 
-import data
+import batches
 import layers
 import model
 from support.files import read_json
@@ -33,7 +33,7 @@ class DropoutMLP(layers.SwiGLU):
         return super().forward(x, context) * mask
 
 
-def interrupt_rank1(corpus, config, step, get_train_batch=data.get_train_batch):
+def interrupt_rank1(corpus, config, step, get_train_batch=batches.get_train_batch):
     if config.out.endswith("resumed") and step == 4 and RANK == 1:
         signal.raise_signal(signal.SIGINT)
     return get_train_batch(corpus, config, step)
@@ -42,7 +42,7 @@ def interrupt_rank1(corpus, config, step, get_train_batch=data.get_train_batch):
 if __name__ == "__main__":
     directory = Path(sys.argv[1])
     model.BLOCKS["T"] = [[layers.Attention], [DropoutMLP]]
-    data.get_train_batch = interrupt_rank1
+    batches.get_train_batch = interrupt_rank1
     for name, settings in read_json(directory / "settings.json").items():
         if name == "resumed":
             with suppress(KeyboardInterrupt):

@@ -4,17 +4,17 @@ import math
 from dataclasses import replace
 
 import data
+import parallel
 import param
 from config import Config, UserError
 from data.mixture import parse_mixture
 from data.sources import get_hub_dataset, get_known_token_count
 from support.formatting import format_count, format_table
-from training import distributed, gpus
-from training.device import describe_hardware, select_device
-from training.flops import count_run_flops
+from training import hardware
+from training.flops import build_meta_model, count_parameters, count_run_flops
+from training.hardware import describe_hardware, select_device
 from training.memory import GiB, get_device_memory, plan_memory
 from training.resolve import fill_derived_settings, resolve_dtype
-from training.setup import build_meta_model, count_parameters
 
 # The largest value at which each recipe's LR is known to transfer: from the hybrid study, and from docs/results.md.
 MEASURED_LIMITS = {
@@ -26,7 +26,7 @@ MEASURED_LIMITS = {
 def print_dry_run(config: Config, gpu_name: str | None = None, gpu_count: int | None = None) -> None:
     if gpu_count and not gpu_name:
         raise UserError("--gpu-count needs --gpu, such as --gpu h100")
-    gpu = gpus.get_gpu(gpu_name) if gpu_name else None
+    gpu = hardware.get_gpu(gpu_name) if gpu_name else None
     config = fill_derived_settings(config)
     model = build_meta_model(config)
     table = [["tensor", "shape", "role", "init std", "lr", "decay"]]
@@ -44,8 +44,8 @@ def print_dry_run(config: Config, gpu_name: str | None = None, gpu_count: int | 
     print(f"FLOPs: {count_run_flops(config):.3g}")
     print(*describe_memory(config, gpu, gpu_count or 1), sep="\n")
     if gpu:
-        hours = count_run_flops(config) / (gpus.ASSUMED_MFU * gpu.peak_flops * (gpu_count or 1)) / 3600
-        print(f"time: {hours:.3g} hours, at an assumed MFU of {gpus.ASSUMED_MFU:.0%}")
+        hours = count_run_flops(config) / (hardware.ASSUMED_MFU * gpu.peak_flops * (gpu_count or 1)) / 3600
+        print(f"time: {hours:.3g} hours, at an assumed MFU of {hardware.ASSUMED_MFU:.0%}")
     limits = MEASURED_LIMITS.get(config.recipe, {})
     sizes = {name: getattr(config, name) for name in limits}
     exceeded_limits = [f"{name} {size:,} > {limits[name]:,}" for name, size in sizes.items() if size > limits[name]]
@@ -85,26 +85,26 @@ def describe_source(config: Config, weight: float) -> str:
     )
 
 
-def describe_memory(config: Config, gpu: gpus.GPU | None, world_size: int) -> list[str]:
+def describe_memory(config: Config, gpu: hardware.GPU | None, world_size: int) -> list[str]:
     try:
         if gpu:
             config = replace(config, device="cuda", dtype="bfloat16" if config.dtype == "auto" else config.dtype)
-            node_size = min(world_size, gpus.GPUS_PER_NODE)
+            node_size = min(world_size, hardware.GPUS_PER_NODE)
             device_bytes = int(gpu.memory)
-            hardware = f"each of {world_size} × {gpu.name}"
+            description = f"each of {world_size} × {gpu.name}"
         else:
             config = resolve_dtype(replace(config, device=select_device(config.device)))
-            world_size = distributed.get_world_size()
-            node_size = distributed.get_local_world_size()
+            world_size = parallel.get_world_size()
+            node_size = parallel.get_local_world_size()
             device_bytes = get_device_memory(config.device)
-            hardware = describe_hardware(config.device)
+            description = describe_hardware(config.device)
         config, peak_bytes = plan_memory(config, world_size, node_size, device_bytes)
     except UserError as error:
         return [f"memory: it cannot run: {error}"]
     micro_batch_count = math.ceil(math.ceil(config.batch_size / world_size) / config.micro_batch)
     sharding = f"FSDP over {config.shard_count} devices" if config.fsdp else "none: each device holds the whole model"
     return [
-        f"memory: about {peak_bytes / GiB:,.2f} GiB on {hardware}",
+        f"memory: about {peak_bytes / GiB:,.2f} GiB on {description}",
         f"sharding: {sharding}",
         f"micro-batches: {micro_batch_count} per device and step, of {format_count(config.micro_batch, 'sequence')}",
     ]

@@ -1,17 +1,50 @@
-"""The FLOPs of training: forward and backward, with a multiply-add as two. Norms and activations are not counted."""
+"""Counting a run's parameters and FLOPs, on a model that has no storage.
+
+FLOPs are of the forward and backward pass, with a multiply-add as two. Norms and activations
+are not counted.
+"""
 
 from dataclasses import replace
+from functools import lru_cache
 
+import torch
 from torch import nn
 
+import data
 import layers
-from config import Config
+import param
+from config import AUTO, Config
+from data.tokens import get_vocab_size
 from extra_layers import deltanet, gla, mamba2, mamba3
 from model import Model
+from ops.rng import fork_rngs
 from roles import find_roles
-from training.setup import build_meta_model
 
 MATMUL_ROLES = ("hidden", "output", "B", "C", "dt")
+
+
+def build_meta_model(config: Config) -> Model:
+    """The model's shapes, with no storage. It is cached, and shared by configs that differ in LR or seed."""
+    config = replace(
+        config, lr=AUTO, seed=0, out=None, fsdp=AUTO, shard_count=AUTO, tokenizer=data.get_tokenizer_name(config)
+    )
+    return build_cached_meta_model(config, get_vocab_size(config.tokenizer))
+
+
+@lru_cache(maxsize=256)
+def build_cached_meta_model(config: Config, vocab_size: int) -> Model:
+    with fork_rngs("cpu"), torch.device("meta"):
+        model = Model(config, vocab_size)
+    param.rules(model, config)  # raises if the scheme does not apply to the model
+    return model
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(tensor.numel() for tensor in model.parameters())
+
+
+def count_extra_embeddings(model: Model) -> int:
+    return sum(count_parameters(x) for x in (model.value_embedding, model.bigram_embedding) if x is not None)
 
 
 def count_matmul_weights(model: Model) -> int:

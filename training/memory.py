@@ -20,9 +20,10 @@ import param
 from config import AUTO, Config, UserError
 from model import Model, get_block_letters, get_expand_factors
 from ops.loss import get_max_chunk_logits
-from support.rng import fork_rngs
-from training import resources
-from training.setup import build_meta_model, count_parameters, verify_fused_loss
+from ops.rng import fork_rngs
+from trainer import verify_fused_loss
+from training import hardware
+from training.flops import build_meta_model, count_parameters
 
 GiB = 2**30
 MAX_CPU_ACTIVATION_BYTES = 2 * GiB  # larger micro-batches are no faster on a CPU
@@ -117,7 +118,7 @@ def estimate_model_bytes(config: Config, world_size: int = 1, shard_count: int =
 
 
 def get_device_memory(device: str) -> int:
-    return torch.cuda.get_device_properties().total_memory if device == "cuda" else resources.get_memory_limit()
+    return torch.cuda.get_device_properties().total_memory if device == "cuda" else hardware.get_memory_limit()
 
 
 def select_shard_count(config: Config, world_size: int, node_size: int, max_model_bytes: float) -> int:

@@ -4,22 +4,27 @@ import math
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from tqdm import tqdm
 
 import data
+import parallel
 from config import DIVERGED_LOSS
+from model import Model
 from optim import get_cooldown_steps, get_scheduled_lr
+from support.cli import defer_stop_signals
+from support.directories import CHECKPOINT_NAME
 from support.files import to_json, write_text
-from training import distributed, gpus
+from trainer import compute_val_loss
+from training import hardware
+from training.checkpoint import save_checkpoint
 from training.flops import count_step_flops, count_token_flops
 from training.run import Run
-from training.signals import defer_stop_signals
 from training.tracking import Tracker
 
 DIVERGENCE_STEP_COUNT = 50  # consecutive steps above DIVERGED_LOSS that stop a run. One loss spike does not
@@ -42,17 +47,18 @@ class Metrics:
 
         self.interval_start = self.last_save_time = time.perf_counter()
         self.start_time = self.interval_start - state.get("seconds", 0)
-        self.branch_step = config.steps - get_cooldown_steps(config) if config.schedule == "wsd" else None
+        has_branch = config.schedule == "wsd" and run.keep_checkpoint  # a checkpoint for --extend
+        self.branch_step = config.steps - get_cooldown_steps(config) if has_branch else None
         flops_per_flush = 10**14 if config.device == "cuda" else 5 * 10**9  # about 0.1 s
         self.flush_interval = max(1, min(10, flops_per_flush // count_step_flops(config)))
         self.progress_bar: tqdm | None = None
-        gpu = gpus.identify_gpu() if config.device == "cuda" and config.dtype == "bfloat16" else None
-        peak_flops = gpu and gpu.peak_flops * distributed.get_world_size()
+        gpu = hardware.identify_gpu() if config.device == "cuda" and config.dtype == "bfloat16" else None
+        peak_flops = gpu and gpu.peak_flops * parallel.get_world_size()
         self.peak_tokens_per_s = peak_flops and peak_flops / count_token_flops(config)  # at an MFU of 1
 
     def __enter__(self) -> Self:
         written_lines = self.log[: self.written_count]
-        is_rank0 = distributed.get_rank() == 0
+        is_rank0 = parallel.get_rank() == 0
         if is_rank0:  # discard the lines after the checkpoint: those steps are about to be repeated
             write_text(self.run.directory / "log.jsonl", format_json_lines(written_lines))
         self.tracker = Tracker(self.config, self.run.directory, written_lines, enabled=is_rank0)
@@ -77,14 +83,14 @@ class Metrics:
     def add_step(self, loss_and_norm: Tensor) -> None:
         self.pending.append(loss_and_norm)
         is_periodic = self.step % self.flush_interval == 0 or self.step % self.config.eval_every == 0
-        is_signaled = self.signals and distributed.get_world_size() == 1  # several ranks must flush at the same step
+        is_signaled = self.signals and parallel.get_world_size() == 1  # several ranks must flush at the same step
         if is_periodic or is_signaled or self.step in (self.branch_step, self.config.steps):
             self.flush_pending()
 
-    def add_validation(self, compute_loss: Callable[[data.Corpus], float]) -> None:
+    def add_validation(self, model: Model) -> None:
         """A mixture's loss is the weighted mean of its sources' losses."""
         components = data.list_val_components(self.run.corpus, self.config)
-        losses = {component.name: compute_loss(component.corpus) for component in components}
+        losses = {x.name: compute_val_loss(model, self.config, x.corpus) for x in components}
         self.log[-1]["val_loss"] = sum(component.weight * losses[component.name] for component in components)
         if self.run.corpus.components and not self.config.val_data:
             self.log[-1]["val_loss_by_source"] = losses
@@ -95,7 +101,7 @@ class Metrics:
         self.pending = []
         is_save_due = time.perf_counter() - self.last_save_time >= self.config.save_every
         losses_and_flags = torch.cat([values[:, 0], values.new_tensor([len(self.signals), is_save_due])])
-        *losses, signal_count, save_count = distributed.all_reduce_sum(losses_and_flags).tolist()
+        *losses, signal_count, save_count = parallel.all_reduce_sum(losses_and_flags).tolist()
         self.interrupted = signal_count > 0
         self.is_save_due = self.interrupted or save_count > 0
         interval_seconds = time.perf_counter() - self.interval_start
@@ -116,7 +122,7 @@ class Metrics:
 
     def write_log(self) -> None:
         lines = self.log[self.written_count :]
-        if distributed.get_rank() == 0:
+        if parallel.get_rank() == 0:
             with open(self.run.directory / "log.jsonl", "a") as file:
                 file.write(format_json_lines(lines))
         self.tracker.send_lines(lines)
@@ -139,9 +145,12 @@ class Metrics:
     def get_elapsed_seconds(self) -> float:
         return round(time.perf_counter() - self.start_time, 3)
 
-    def state_dict(self) -> dict:
+    def save_checkpoint(self, name: str, model: Model, optimizers: list[Optimizer]) -> None:
         seconds = self.get_elapsed_seconds()
-        return {"step": self.step, "log": self.log, "speeds": self.throughputs[-100:], "seconds": seconds}
+        progress = {"step": self.step, "log": self.log, "speeds": self.throughputs[-100:], "seconds": seconds}
+        save_checkpoint(self.run.directory / name, model, optimizers, progress)
+        if name == CHECKPOINT_NAME:
+            self.last_save_time = time.perf_counter()
 
     def build_result(self) -> dict:
         losses = [line["loss"] for line in self.log]

@@ -1,4 +1,6 @@
-"""Two properties that a new layer can lack without raising an error: causality, and support for the cache."""
+"""Faults of an edited model that raise no error: it is not causal, it ignores the cache, or it no
+longer gives the output that was stored with its weights.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,8 +12,9 @@ from torch import Tensor, nn
 import param
 from config import Config, UserError
 from model import Model, get_block_letters, get_expand_factors
-from support.rng import fork_rngs, seed_rngs
-from training.setup import build_meta_model, count_parameters, evaluation_mode
+from ops.rng import fork_rngs, seed_rngs
+from trainer import evaluation_mode
+from training.flops import build_meta_model, count_parameters
 
 TOLERANCE = 2e-4  # the largest relative error at one position, in float32
 MAX_LENGTH = 256  # of a test sequence
@@ -161,3 +164,23 @@ def compare_cached_outputs(model: Model, tokens: Tensor) -> str | None:
     if errors["the model"] <= TOLERANCE:
         return None
     return next(name for name, error in errors.items() if not error <= TOLERANCE)
+
+
+def compute_reference_logits(model: Model, tokens: Tensor, position_count: int | None = None) -> Tensor:
+    """The output that is stored with a model's weights: the first 32 logits at the last positions."""
+    device = model.head.weight.device
+    with evaluation_mode(model), use_float32(model), torch.autocast(device.type, enabled=False):
+        seed_rngs(0, device.type)
+        hidden = model.compute_hidden(tokens.to(device))[:, -(position_count or 0) :]
+        return model.compute_logits(hidden)[..., :32].to("cpu", copy=True)
+
+
+def require_reference_logits(
+    actual: Tensor, expected: Tensor, path: object, advice: str, tolerance: float = 1e-3
+) -> None:
+    error = (actual - expected).norm()
+    if expected.isfinite().all() and not error <= tolerance * expected.norm():
+        raise UserError(
+            f"the code has changed: the weights in {path} no longer give their stored output "
+            f"(relative error {error / expected.norm():.2g}). {advice}"
+        )

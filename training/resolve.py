@@ -1,15 +1,22 @@
 """Resolving a config: every AUTO setting gets its value here."""
 
+import importlib.util
 import math
+import sys
 from dataclasses import replace
 from typing import Any
 
+from torch.optim import Optimizer
+
 import data
+import parallel
 import param
 from config import AUTO, Config, UserError
-from model import get_block_letters
-from training import distributed
-from training.device import (
+from data.tokens import get_vocab_size
+from model import Model, get_block_letters
+from trainer import build_model_and_optimizers
+from training.flops import build_meta_model, count_extra_embeddings, count_parameters, count_run_flops, count_step_flops
+from training.hardware import (
     describe_hardware,
     find_missing_compile_dependency,
     select_device,
@@ -17,9 +24,7 @@ from training.device import (
     select_thread_count,
     use_threads,
 )
-from training.flops import count_run_flops, count_step_flops
 from training.memory import get_device_memory, plan_memory
-from training.setup import build_meta_model, count_extra_embeddings, count_parameters
 
 BLOCKS_WITH_CPU_KERNELS = set("TMHNFADP")  # on a CPU, torch.compile barely speeds these up
 MIN_PARALLEL_STEP_FLOPS = 2e9  # in a smaller step, waking a thread takes as long as the work that it saves
@@ -28,10 +33,11 @@ MIN_PARALLEL_STEP_FLOPS = 2e9  # in a smaller step, waking a thread takes as lon
 def resolve_config(config: Config, record: dict | None = None) -> Config:
     """Fill in and validate `config` for this machine. A run that resumes keeps the resolved values in its `record`."""
     config = replace(fill_derived_settings(config), device=select_device(config.device))
+    check_tracker_installed(config.track)
     missing_dependency = find_missing_compile_dependency(config.device)
     if config.compile and missing_dependency:
         raise UserError(f"--compile needs {missing_dependency}")
-    if config.cuda_graph and (config.device != "cuda" or distributed.get_world_size() > 1):
+    if config.cuda_graph and (config.device != "cuda" or parallel.get_world_size() > 1):
         raise UserError("--cuda-graph needs a run on exactly one GPU")
 
     record = record or {}
@@ -46,9 +52,9 @@ def resolve_config(config: Config, record: dict | None = None) -> Config:
     if config.fsdp in (AUTO, stored.get("fsdp")) and config.shard_count is AUTO:  # else the stored plan may not fit
         config = replace(config, micro_batch=config.micro_batch or stored.get("micro_batch", AUTO))
         config = replace(config, fsdp=stored.get("fsdp", config.fsdp), shard_count=stored.get("shard_count", AUTO))
-    if config.device == "cuda" and distributed.get_world_size() > 1:
-        distributed.set_local_gpu()
-    rank_counts = distributed.get_world_size(), distributed.get_local_world_size()
+    if config.device == "cuda" and parallel.get_world_size() > 1:
+        parallel.set_local_gpu()
+    rank_counts = parallel.get_world_size(), parallel.get_local_world_size()
     with use_threads(config.threads):
         return plan_memory(config, *rank_counts, get_device_memory(config.device), config.device)[0]
 
@@ -72,3 +78,13 @@ def should_compile(config: Config) -> bool:
         return config.steps >= 1000 or count_run_flops(config) > 5e16
     has_other_blocks = bool(set(get_block_letters(config)) - BLOCKS_WITH_CPU_KERNELS)
     return config.device == "cpu" and has_other_blocks and count_run_flops(config) > 2e14
+
+
+def start_training(config: Config) -> tuple[Model, list[Optimizer]]:
+    """`build_model_and_optimizers`, with the vocabulary of the config's tokenizer."""
+    return build_model_and_optimizers(config, get_vocab_size(data.get_tokenizer_name(config)))
+
+
+def check_tracker_installed(name: str | None) -> None:
+    if name and name not in sys.modules and not importlib.util.find_spec(name):
+        raise UserError(f"--track {name} requires the {name} package: pip install {name}")

@@ -10,22 +10,31 @@ from pathlib import Path
 from typing import Any
 
 import param
-from config import EXECUTION_SETTINGS, LAYER_SETTINGS, RECIPES, Config, UserError, format_flag
+from config import (
+    EXECUTION_SETTINGS,
+    LAYER_SETTINGS,
+    RECIPES,
+    Config,
+    UserError,
+    config_from_record,
+    format_flag,
+    get_non_default_settings,
+    get_settings,
+)
 from data import tokens
 from optim import get_cooldown_steps, get_warmup_steps
-from support import formats
-from support.files import hash_repr
-from support.identity import config_from_record, get_non_default_settings, get_run_identity, get_settings
-from training.checkpoint_files import read_checkpoint
-from training.resolve import fill_derived_settings
-from training.run_directory import (
+from support.directories import (
     BRANCH_NAME,
     CHECKPOINT_NAME,
-    find_run_mismatch,
-    read_record,
     read_result,
+    read_run_record,
     read_trained_record,
 )
+from support.files import hash_repr
+from support.identity import get_run_identity
+from training.checkpoint import read_checkpoint
+from training.flops import build_cached_meta_model
+from training.resolve import fill_derived_settings
 
 FINE_TUNING_LR_FACTOR = 0.3  # relative to the LR for training from scratch
 
@@ -34,6 +43,7 @@ def build_requested_config(
     config: Config | None, settings: dict, extend: str | os.PathLike | None, init_from: str | os.PathLike | None
 ) -> tuple[Config, dict | None]:
     """Combine `train`'s arguments into one config. Also returns the `origin` entry of config.json."""
+    build_cached_meta_model.cache_clear()  # a script may have changed `BLOCKS` since its last run
     if unknown_names := settings.keys() - vars(Config()).keys():
         raise UserError(f"{unknown_names.pop()} is not a setting")
     if extend and init_from:
@@ -42,7 +52,7 @@ def build_requested_config(
         execution_settings = {name: getattr(config, name) for name in EXECUTION_SETTINGS}
         settings = get_non_default_settings(get_settings(config)) | execution_settings | settings
     if not (extend or init_from):
-        return use_stored_tokenizer(Config(**find_previous_defaults(settings) | settings)), None
+        return use_stored_tokenizer(Config(**settings)), None
 
     directory = Path(str(extend or init_from)).expanduser()
     kind = "extend" if extend else "init_from"
@@ -72,22 +82,6 @@ def build_requested_config(
     return config, origin
 
 
-def find_previous_defaults(settings: dict) -> dict:
-    """If `settings` name a run that began under an earlier release's recipe, the defaults that it had."""
-    config = Config(**settings)
-    if config.recipe == "paper":
-        return {}
-    pattern = f"{config.arch[:16]}-w{config.width}-*"
-    earlier_directories = [] if config.out else formats.list_earlier_directories(pattern, "config.json", config.data)
-    for directory in [Path(config.out).expanduser()] if config.out else earlier_directories:
-        record = read_record(directory)
-        if record and (defaults := formats.get_previous_defaults(record, settings)):
-            requested = fill_derived_settings(Config(**defaults | settings))
-            if config.out or not find_run_mismatch(directory, record, requested, record["data_hash"], None):
-                return defaults
-    return {}
-
-
 def use_stored_tokenizer(config: Config) -> Config:
     """A run resumes with its copy of the tokenizer if the original is no longer readable."""
     stored_path = Path(config.out or "", "tokenizer.json").expanduser()
@@ -111,11 +105,11 @@ def hash_identity(record: dict) -> str:
 def find_resumable_child(parent_directory: Path, kind: str, settings: dict) -> tuple[Config, dict] | None:
     """The run in --out, if it has a checkpoint, and its parent has since been removed or has trained further."""
     out = Path(settings.get("out") or "").expanduser()
-    record = read_record(out) if settings.get("out") and (out / CHECKPOINT_NAME).exists() else None
+    record = read_run_record(out) if settings.get("out") and (out / CHECKPOINT_NAME).exists() else None
     origin = record and record.get("origin")
     if not record or not origin or (origin["run"], origin["kind"]) != (str(parent_directory.resolve()), kind):
         return None
-    if parent := read_record(parent_directory):
+    if parent := read_run_record(parent_directory):
         is_same_parent = origin.get("identity", hash_identity(parent)) == hash_identity(parent)
         if origin["finished"] or read_result(out) or not is_same_parent:  # compare with the parent's current weights
             return None

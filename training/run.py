@@ -1,41 +1,40 @@
 """Starting and finishing a run: its resolved config, its corpus, its locked directory and its result."""
 
-import json
 import platform
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
-from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
+
 import data
-from config import Config, UserError
+import parallel
+from batches import Corpus
+from config import Config, UserError, config_from_record
 from data import tokens
 from data.mixture import parse_mixture
 from ops.layout import KERNEL_DEVICES
-from support.directories import update_source
-from support.files import read_json, write_json, write_text
-from support.identity import config_from_record, describe_text, is_same_text_source
-from support.rng import fork_rngs
-from training import distributed
-from training.checkpoint_files import read_checkpoint, remove_unused_shards
-from training.device import describe_hardware, use_threads
-from training.flops import count_step_flops
-from training.model_checks import require_causal_model
-from training.resolve import resolve_config
-from training.run_directory import (
+from support.directories import (
     CHECKPOINT_NAME,
+    Output,
     open_run_directory,
-    read_record,
+    read_log,
     read_result,
+    read_run_record,
+    update_source,
     write_record,
     write_result,
 )
-from training.setup import build_cached_meta_model, build_meta_model, count_parameters
-from training.source_hash import Source
-from training.tracking import Tracker, check_tracker_installed
+from support.files import read_json, write_json, write_text
+from support.identity import describe_text, is_same_text_source
+from training.checkpoint import read_checkpoint, remove_unused_shards
+from training.flops import build_meta_model, count_parameters, count_step_flops
+from training.hardware import describe_hardware
+from training.resolve import resolve_config
+from training.tracking import Tracker
 
 INHERITED_KEYS = ("data_python", "stored_tokens")  # they describe the tokens, so a resume or an extension keeps them
 
@@ -43,7 +42,7 @@ INHERITED_KEYS = ("data_python", "stored_tokens")  # they describe the tokens, s
 @dataclass
 class Run:
     config: Config
-    corpus: data.Corpus
+    corpus: Corpus
     origin: dict | None = None  # the run that --extend or --init-from names
     directory: Path = Path()
     quiet: bool = True
@@ -56,115 +55,111 @@ class Run:
             print(*lines, sep="\n", flush=True)
 
 
-@contextmanager
-def open_run(
-    requested: Config, origin: dict | None, source: Source, quiet: bool, keep_checkpoint: bool
-) -> Iterator[Run]:
-    """The run, with its directory locked. The caller's thread count and RNG states are restored on exit."""
-    build_cached_meta_model.cache_clear()  # a script may have changed `BLOCKS` since its last run
-    config = resolve_config(requested)  # raises for an invalid or oversized model before any text is read
-    check_tracker_installed(config.track)
-    hashes = source.get_hashes()  # before the causality check, which may change a layer's module-level state
-    load_corpus = partial(load_run_corpus, config, cache(partial(data.load_without_tails, config)))
-
-    with distributed.init_process_group(config.device), ExitStack() as exit_stack:
-        with use_threads(config.threads):
-            require_causal_model(config)
-        claim = partial(claim_directory, requested, config, origin, hashes, load_corpus, exit_stack)
-        directory, record, result, messages = distributed.broadcast_from_rank0(claim)
-        corpus = load_corpus(record)
-        if corpus.hash != record["data_hash"]:
-            raise UserError(f"--data {config.data} differs between the nodes")
-        if not result:
-            config = config_from_record(record)
-            corpus = data.apply_phase(corpus, record["data_phase"], config)
-        run = Run(config, corpus, origin, directory, quiet or distributed.get_rank() > 0, keep_checkpoint, result)
-        run.log(*messages)
-        if result:
-            reuse_result(run)
-        else:
-            run.bits_per_nat = data.compute_bits_per_byte(1.0, corpus, config)  # may download a vocabulary, and fail
-            run.log(*describe_run(run))
-        with use_threads(config.threads), fork_rngs(config.device):
-            yield run
-    run.log(describe_result(run, is_stored=bool(result)))
+def read_previous_record(config: Config, origin: dict | None) -> dict | None:
+    """The record whose tokens the run continues on: its own under --out, or else its parent's."""
+    record = read_run_record(Path(config.out).expanduser()) if config.out else None
+    return record or read_parent_record(origin)
 
 
-def load_run_corpus(config: Config, load_current: Callable[[], data.Corpus], record: dict | None) -> data.Corpus:
+def read_parent_record(origin: dict | None) -> dict | None:
+    return read_run_record(Path(origin["run"])) if origin and origin["kind"] == "extend" else None
+
+
+def load_run_corpus(config: Config, record: dict | None) -> Corpus:
     """The corpus as it is read now, unless `record` began on other tokens from the same, unchanged, source.
 
     That happens after an upgrade of nanohybrid, and for --data builtin after an upgrade of Python.
     """
     if record and (record.get("stored_tokens") or record.get("data_python") not in (None, platform.python_version())):
         with suppress(UserError):
-            if load_current().hash == record["data_hash"]:
-                return load_current()
+            corpus = data.load_without_tails(config)
+            if corpus.hash == record["data_hash"]:
+                return corpus
         is_same_source = is_same_text_source(describe_text(config), describe_text(config_from_record(record)))
-        if is_same_source and (corpus := data.load_stored_corpus(config, record["data_hash"])):
-            return corpus
-    return load_current()
+        if is_same_source and (stored_corpus := data.load_stored_corpus(config, record["data_hash"])):
+            return stored_corpus
+    return data.load_without_tails(config)
 
 
-def claim_directory(
-    requested: Config,
-    config: Config,
-    origin: dict | None,
-    hashes: dict[str, str],
-    load_corpus: Callable[[dict | None], data.Corpus],
-    exit_stack: ExitStack,
-) -> tuple[Path, dict, dict, list[str]]:
-    """Lock the run's directory and update its config.json. Returns the directory, record, result and messages."""
-    parent = read_record(Path(origin["run"])) if origin and origin["kind"] == "extend" else None
-    has_new_corpus = bool(origin and parent and load_corpus(parent).hash != origin["data_hash"])
-    if origin and parent and has_new_corpus:
-        is_mixture = parse_mixture(config.data) or len(parent.get("data_phase", {}).get("weights", [])) > 1
-        if config.data == parent["data"] or not is_mixture:
-            raise UserError(
-                f"--data {config.data} is not the text that {origin['run']} trained on: use --init-from, "
-                "or to keep the optimizer's state, give the new text as a mixture: 'PATH=1'"
-            )
+@contextmanager
+def open_run(
+    requested: Config, config: Config, corpus: Corpus, origin: dict | None, quiet: bool, keep_checkpoint: bool
+) -> Iterator[Run]:
+    """The run, with its directory locked and its config.json written. Rank 0 decides for all ranks."""
+    with ExitStack() as exit_stack:
 
-    def get_data_hash(record: dict | None) -> str:
-        return load_corpus(record or parent).hash
+        def prepare_directory() -> Output:
+            data_phase = plan_data_phase(config, corpus, origin)
+            lookup_config = replace(config, dtype=requested.dtype)  # `auto` matches any stored dtype
+            output = exit_stack.enter_context(open_run_directory(lookup_config, corpus.hash, origin))
+            resolved = resolve_config(requested, output.record) if output.record else config
+            return update_record(output, resolved, corpus.hash, origin, data_phase)
 
-    lookup_config = replace(config, dtype=requested.dtype)  # `auto` matches any stored dtype
-    output = exit_stack.enter_context(open_run_directory(lookup_config, hashes, get_data_hash, origin))
-    directory, record, source_entry, messages = output
+        directory, record, _, messages = parallel.broadcast_from_rank0(prepare_directory)
+        if corpus.hash != record["data_hash"]:
+            raise UserError(f"--data {config.data} differs between the nodes")
+        run = Run(config, corpus, origin, directory, quiet or parallel.get_rank() > 0, keep_checkpoint)
+        run.log(*messages)
+        run.result = parallel.broadcast_from_rank0(lambda: read_result(directory))
+        is_stored = bool(run.result)
+        if is_stored:
+            reuse_result(run)
+        else:
+            run.config = config_from_record(record)
+            run.corpus = data.apply_phase(corpus, record["data_phase"], run.config)
+            # This may download a vocabulary, so it precedes the training.
+            run.bits_per_nat = data.compute_bits_per_byte(1.0, run.corpus, run.config)
+            run.log(*describe_run(run))
+        yield run
+    run.log(describe_result(run, is_stored))
+
+
+def plan_data_phase(config: Config, corpus: Corpus, origin: dict | None) -> dict:
+    """An extension continues its parent's mixture, or starts a new one where the parent left each source."""
+    parent = read_parent_record(origin)
+    if origin is None or parent is None:
+        return data.build_phase_record(corpus)
+    if corpus.hash == origin["data_hash"]:
+        return parent["data_phase"]
+    is_mixture = parse_mixture(config.data) or len(parent["data_phase"]["weights"]) > 1
+    if config.data == parent["data"] or not is_mixture:
+        raise UserError(
+            f"--data {config.data} is not the text that {origin['run']} trained on: use --init-from, "
+            "or to keep the optimizer's state, give the new text as a mixture: 'PATH=1'"
+        )
+    return data.build_phase_record(corpus, parent["data_phase"], origin["step"] * config.batch_size)
+
+
+def update_record(output: Output, config: Config, data_hash: str, origin: dict | None, data_phase: dict) -> Output:
+    """Write config.json. A finished run keeps its own, apart from an accepted change of the code."""
+    directory, record, source, messages = output
+    if record and read_result(directory):
+        if messages:
+            write_json(directory / "config.json", record | {"source": source})
+        return output
+    parent = read_parent_record(origin)
     if origin and parent and not record:
-        source_entry, messages = update_source(Path(origin["run"]), parent, hashes)
-
-    result = read_result(directory)
-    if record and result:
-        if source_entry != record["source"]:
-            write_json(directory / "config.json", record | {"source": source_entry})
-    else:
-        config = resolve_config(requested, record) if record else config
-        previous = record or parent or {}
-        extra = {key: previous[key] for key in INHERITED_KEYS if key in previous}
-        extra |= {"version": record["version"]} if record else {}
-        extra |= {"hardware": describe_hardware(config.device), "origin": origin}
-        extra["data_phase"] = previous.get("data_phase") or data.build_phase_record(load_corpus(record or parent))
-        if origin and parent and has_new_corpus and not record:
-            plain_phase = {"weights": {origin["data_hash"]: 1.0}, "first_sequence": 0, "used_counts": {}}
-            sequence_count = origin["step"] * config.batch_size
-            extra["data_phase"] = data.build_phase_record(
-                load_corpus(parent), parent.get("data_phase", plain_phase), sequence_count
-            )
-        write_record(directory, config, get_data_hash(record), source_entry, **extra)
-        if tokens.is_custom(config.tokenizer):
-            write_text(directory / "tokenizer.json", tokens.read_tokenizer_json(config.tokenizer))
-    return directory, read_record(directory) or {}, result, messages
+        source, messages = update_source(Path(origin["run"]), parent)
+    extra = {"hardware": describe_hardware(config.device), "origin": origin, "data_phase": data_phase}
+    extra |= {key: x for key, x in (parent or {}).items() if key in INHERITED_KEYS}
+    extra |= {
+        key: x for key, x in (record or {}).items() if key in (*INHERITED_KEYS, "version", "data_phase", "script")
+    }
+    write_record(directory, config, data_hash, source, **extra)
+    if tokens.is_custom(config.tokenizer):
+        write_text(directory / "tokenizer.json", tokens.read_tokenizer_json(config.tokenizer))
+    return Output(directory, read_run_record(directory), source, messages)
 
 
 def halve_micro_batch(run: Run, error: Exception) -> bool:
     """After a GPU has run out of memory. Returns whether the run can restart, from its last checkpoint."""
     # The ranks' collectives still match only if they all failed at the same allocation.
     allocation = str(error).partition(". GPU")[0], traceback.format_tb(error.__traceback__)
-    if run.config.micro_batch == 1 or not distributed.is_same_on_all_ranks(allocation):
+    if run.config.micro_batch == 1 or not parallel.is_same_on_all_ranks(allocation):
         return False
     run.config = replace(run.config, micro_batch=run.config.micro_batch // 2)
     run.log(f"out of GPU memory: retrying with --micro-batch {run.config.micro_batch}")
-    if distributed.get_rank() == 0:
+    if parallel.get_rank() == 0:
         path = run.directory / "config.json"
         write_json(path, read_json(path) | {"micro_batch": run.config.micro_batch})
     return True
@@ -172,10 +167,8 @@ def halve_micro_batch(run: Run, error: Exception) -> bool:
 
 def reuse_result(run: Run) -> None:
     """For a finished run: raise if `run.keep_checkpoint` and its checkpoint is missing, and send its log to --track."""
-    if "tokens" not in run.result:  # before 0.4.0, `flops` counted only the weights
-        run.result["tokens"] = run.config.tokens_per_step * run.result["steps"]
-        run.result["flops"] = count_step_flops(run.config) * run.result["steps"]
-    if distributed.get_rank() > 0:
+    run.result = count_totals(run.config, run.result["steps"]) | run.result
+    if parallel.get_rank() > 0:
         return
     if run.keep_checkpoint and run.result["status"] == "done":
         try:
@@ -189,8 +182,8 @@ def reuse_result(run: Run) -> None:
         Tracker(run.config, run.directory, read_log(run.directory), enabled=True).close()
 
 
-def read_log(directory: Path) -> list[dict]:
-    return [json.loads(line) for line in (directory / "log.jsonl").read_text().splitlines()]
+def count_totals(config: Config, step_count: int) -> dict:
+    return {"tokens": config.tokens_per_step * step_count, "flops": count_step_flops(config) * step_count}
 
 
 def finish_run(run: Run, result: dict) -> None:
@@ -198,18 +191,15 @@ def finish_run(run: Run, result: dict) -> None:
     config = run.config
     result["bits_per_byte"] = result["val_loss"] * run.bits_per_nat if result["status"] == "done" else None
     result["parameters"] = count_parameters(build_meta_model(config))
-    result["tokens"] = config.tokens_per_step * result["steps"]
-    result["flops"] = count_step_flops(config) * result["steps"]
+    result |= count_totals(config, result["steps"])
     result["epochs"] = data.count_epochs(run.corpus, config)
     if run.corpus.components:
         result["epochs_by_source"] = data.count_epochs_by_source(run.corpus, config)
-    run.result = distributed.broadcast_from_rank0(partial(write_result, run.directory, result))
-    if distributed.get_rank() == 0 and not run.keep_checkpoint:
+    run.result = parallel.broadcast_from_rank0(lambda: write_result(run.directory, result))
+    if parallel.get_rank() == 0 and not run.keep_checkpoint:
         (run.directory / CHECKPOINT_NAME).unlink(missing_ok=True)
         remove_unused_shards(run.directory)
     if not run.quiet:
-        from training.loss_plot import plot_losses  # matplotlib is slow to import
-
         plot_losses(read_log(run.directory), run.directory / "loss.png")
 
 
@@ -244,3 +234,21 @@ def describe_result(run: Run, is_stored: bool) -> str:
     sources = "".join(f"\n  {name}: {loss:.4f}" for name, loss in result.get("val_loss_by_source", {}).items())
     losses = f"train loss {result['train_loss']:.4f}, validation loss {result['val_loss']:.4f}"
     return f"{title}: done; {losses}{bits}{sources}"
+
+
+def plot_losses(log: list[dict], path: Path) -> None:
+    from matplotlib.figure import Figure  # slow to import
+
+    steps = np.array([line["step"] for line in log])
+    losses = np.array([line["loss"] for line in log], float)
+    window_size = max(1, len(log) // 50)
+    moving_average = np.convolve(losses, np.ones(window_size) / window_size, "valid")
+    val_lines = [line for line in log if "val_loss" in line]
+
+    figure = Figure((5.5, 3.5), layout="constrained")
+    axes = figure.add_subplot(xlabel="step", ylabel="loss (nats per token)")
+    axes.plot(steps, losses, color="C0", alpha=0.25, linewidth=0.7)
+    axes.plot(steps[window_size - 1 :] - (window_size - 1) / 2, moving_average, color="C0", label="training")
+    axes.plot([x["step"] for x in val_lines], [x["val_loss"] for x in val_lines], "oC1", label="validation")
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=160)

@@ -3,7 +3,6 @@
 A run that resumes sends its log again from step 1, so the curve has no gap and no overlap.
 """
 
-import importlib.util
 import math
 import shutil
 import sys
@@ -14,7 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from config import Config, UserError
+from config import Config
 from support.files import write_text
 
 EVENT_FILE_SUFFIX = ".nanohybrid"  # identifies our files among other programs' in the same directory
@@ -23,11 +22,6 @@ EVENT_FILE_SUFFIX = ".nanohybrid"  # identifies our files among other programs' 
 class Backend(NamedTuple):
     log_metrics: Callable[[int, dict], Any]
     close: Callable[[], Any]
-
-
-def check_tracker_installed(name: str | None) -> None:
-    if name and name not in sys.modules and not importlib.util.find_spec(name):
-        raise UserError(f"--track {name} requires the {name} package: pip install {name}")
 
 
 def open_tensorboard(config: Config, directory: Path) -> Backend:
@@ -67,6 +61,11 @@ def open_wandb(config: Config, directory: Path) -> Backend:
 
 
 class Tracker:
+    """--track: a copy of the log for TensorBoard or Weights & Biases. If it fails, training continues.
+
+    A run that resumes sends its log again from step 1, so the curve has no gap and no overlap.
+    """
+
     def __init__(self, config: Config, directory: Path, log: list[dict], enabled: bool):
         self.name = config.track
         self.backend: Backend | None = None

@@ -11,9 +11,9 @@ from numba import prange
 from numpy.typing import NDArray as Array
 from torch import Tensor
 
-from ops.cpu.launch import jit_inline, jit_job, jit_kernel, launch_kernel, to_int64
+from ops.cpu import jit_inline, jit_job, jit_kernel, launch_kernel, to_int64
 from ops.cpu.simd import LANES, load, reduce_sum, splat, store
-from ops.tiles import CHUNK
+from ops.layout import CHUNK
 
 
 @jit_inline

@@ -1,4 +1,4 @@
-"""The selective scan and the causal conv for CPUs, in Numba. ops/scan.py and ops/conv.py define them.
+"""The selective scan, the causal conv and the loss's softmax for CPUs. ops/ defines them.
 
 A job is one sequence and LANES channels. The algorithm is that of the Triton kernels in the top-level scan.py:
 process a chunk of steps at a time, store only each chunk's initial state, and recompute the other states in the
@@ -8,11 +8,15 @@ Arrays are flat. ops/ converts their layout and pads them to whole chunks and la
 partial sums, so the result does not depend on the number of threads.
 """
 
+import math
+
+import numpy as np
+import torch
 from numba import prange
 from numpy.typing import NDArray as Array
 from torch import Tensor
 
-from ops.cpu.launch import jit_inline, jit_job, jit_kernel, launch_kernel, to_int64
+from ops.cpu import jit_inline, jit_job, jit_kernel, launch_kernel, to_int64
 from ops.cpu.simd import (
     LANES,
     LOG2E,
@@ -23,6 +27,7 @@ from ops.cpu.simd import (
     load,
     maximum,
     prefetch,
+    reduce_max,
     reduce_sum,
     silu_and_derivative,
     splat,
@@ -30,7 +35,7 @@ from ops.cpu.simd import (
     store,
     where_negative,
 )
-from ops.tiles import CHUNK
+from ops.layout import CHUNK
 
 
 @jit_inline
@@ -335,3 +340,34 @@ def conv_backward(x: Tensor, weights: Tensor, dy: Tensor, dx: Tensor) -> Tensor:
     dweights = weights.new_empty(len(x), *weights.shape)
     launch_kernel(conv_backward_kernel, tuple(x.shape), x, weights, dy, dx, dweights)
     return dweights.sum(0)
+
+
+@jit_job
+def softmax_row(logits: Array, start: int, end: int) -> float:
+    """In place. A row stays in the L2 cache for its three passes. Returns its logsumexp."""
+    maxima = load(logits, start)
+    sums = splat(0)
+    for offset in range(start, end, LANES):
+        maxima = maximum(maxima, load(logits, offset))
+    row_max = reduce_max(maxima)
+    exponentials = np.empty(end - start, np.float32)
+    for offset in range(start, end, LANES):
+        exponential = exp2((load(logits, offset) - row_max) * LOG2E)
+        store(exponentials, offset - start, exponential)
+        sums += exponential
+    scale = 1 / reduce_sum(sums)
+    for offset in range(start, end, LANES):
+        store(logits, offset, load(exponentials, offset - start) * scale)
+    return row_max - math.log(scale)
+
+
+@jit_kernel
+def softmax_kernel(logits: Array, logsumexp: Array, column_count: int) -> None:
+    for row in prange(len(logsumexp)):
+        logsumexp[row] = softmax_row(logits, row * column_count, (row + 1) * column_count)
+
+
+def softmax_(logits: Tensor) -> Tensor:
+    logsumexp = torch.empty(len(logits), dtype=torch.float32)
+    launch_kernel(softmax_kernel, logits, logsumexp, logits.shape[1])
+    return logsumexp

@@ -17,8 +17,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import models, overload, register_model
 
-from ops.cpu.launch import REGISTER_LANES, jit_inline
-from ops.tiles import CHUNK
+from ops.cpu import REGISTER_LANES, jit_inline
+from ops.layout import CHUNK
 
 LANES = 4 * REGISTER_LANES  # with more, the scan's state spills out of AVX2's 16 registers. It must divide TILE
 LOG2E = math.log2(math.e)

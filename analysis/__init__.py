@@ -1,1 +1,0 @@
-"""From tables of runs to verdicts and figures. Nothing here imports torch."""

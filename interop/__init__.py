@@ -1,1 +1,0 @@
-"""Integrations with transformers and lm-evaluation-harness, which are optional dependencies."""

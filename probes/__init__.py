@@ -1,1 +1,0 @@
-"""Probes: measuring activations and updates across widths, and reporting them."""

@@ -1,1 +1,0 @@
-"""Utilities: flags, atomic writes, locks, output directories, stored formats, RNG state and text formatting."""

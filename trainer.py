@@ -1,0 +1,236 @@
+"""Training, from a config and an array of tokens. It knows nothing of files, flags or logs.
+
+`build_model_and_optimizers` starts a run, `train_step` is one update, `run_steps` iterates over
+the updates, and `compute_val_loss` scores the model. examples/minimal.py calls them.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+import batches
+import parallel
+import param
+from batches import Corpus
+from config import Config, UserError
+from model import Model
+from ops.layout import upcast_to_float32
+from ops.loss import IGNORE_INDEX
+from ops.rng import fork_rngs, seed_rngs
+from ops.verify import make_input, matches_definition
+from optim import Muon, Sophia, make_optimizers, set_lr
+
+MAX_CHUNK_LOGITS = 2**25  # at a time, where they are materialized
+GRAPH_WARMUP_STEPS = 2  # compilation and the optimizer's state must exist before the capture
+
+
+def train_step(model: Any, optimizers: list[Optimizer], config: Config, batch: Tensor) -> Tensor:
+    """One update from this rank's sequences, (b, l + 1). Returns their term of the loss, and the gradient norm."""
+    for optimizer in optimizers:
+        optimizer.zero_grad()
+
+    # Forward and backward, accumulating the gradients over micro-batches.
+    loss = torch.zeros((), device=batch.device)
+    micro_batches = parallel.split_batch(batch, config)
+    for rows, weight in micro_batches:  # `weight` is the rows' fraction of the global batch
+        inputs = rows[:, :-1]
+        targets = rows[:, 1:]  # the next token at each position
+        with parallel.maybe_no_sync(model, sync=rows is micro_batches[-1][0]):  # all-reduce only on the last one
+            weighted_loss = model(inputs, targets) * weight
+            (weighted_loss * parallel.get_world_size()).backward()  # DDP averages over ranks, and we need the sum
+        loss += weighted_loss.detach()
+
+    # Clip the global gradient norm to `config.clip`.
+    parameters = [x for optimizer in optimizers for group in optimizer.param_groups for x in group["params"]]
+    grad_norm = nn.utils.get_total_norm([x.grad for x in parameters if x.grad is not None])
+    if config.clip:
+        nn.utils.clip_grads_with_norm_(parameters, config.clip, grad_norm)
+
+    for optimizer in optimizers:
+        optimizer.step()
+    return torch.stack([loss, parallel.to_plain_tensor(grad_norm)])
+
+
+def run_steps(
+    model: Model, optimizers: list[Optimizer], config: Config, corpus: Corpus, first_step: int = 0
+) -> Iterator[Tensor]:
+    """Yield the result of each `train_step` from `first_step` on. Nothing here synchronizes with the GPU."""
+    parallel_model = model if config.fsdp else parallel.wrap_ddp(model)
+    run_step: Callable[[Tensor], Tensor] = partial(train_step, parallel_model, optimizers, config)
+    if config.cuda_graph:
+        run_step = capture_cuda_graph(run_step)
+
+    for step in range(first_step, config.steps):
+        batch = parallel.shard_batch(batches.get_train_batch(corpus, config, step), config.device)
+        set_lr(optimizers, config, step)
+        if isinstance(optimizers[0], Sophia) and step % Sophia.HESSIAN_INTERVAL == 0:
+            optimizers[0].update_hessian(compute_sampled_label_gradients(model, config, batch, step))
+        yield run_step(batch)
+
+
+def compute_val_loss(model: Model, config: Config, corpus: Corpus) -> float:
+    """The mean loss on the validation tokens."""
+    windows = batches.get_val_batch(corpus, config)
+    loss = torch.zeros((), device=config.device)
+    # No activations are saved, so more sequences fit in a pass.
+    micro_batch = max(config.micro_batch or config.batch_size, 2048 // config.seq_len)
+    local_windows = parallel.shard_batch(windows, config.device)
+    with evaluation_mode(model):  # model.eval() and torch.no_grad(), then model.train() again
+        for rows, weight in parallel.split_batch(local_windows, config, micro_batch, len(windows)):
+            loss += model(rows[:, :-1], rows[:, 1:]) * weight
+    return parallel.all_reduce_sum(loss).item()
+
+
+def build_model(config: Config, vocab_size: int) -> Model:
+    """Uninitialized, and on the CPU, so that a seed gives the same weights on every device. Seeds the generators."""
+    seed_rngs(config.seed, config.device)
+    with torch.device("cpu"):
+        return Model(config, vocab_size)
+
+
+def build_model_and_optimizers(config: Config, vocab_size: int) -> tuple[Model, list[Optimizer]]:
+    """An initialized model and its optimizers."""
+    if config.device == "auto":
+        raise UserError("the config needs a device, such as cpu or cuda: only train.py resolves auto")
+    model = build_model(config, vocab_size)
+    model.use_fused_loss = verify_fused_loss(model, config.device)
+    if config.fsdp:
+        import sharding  # slow to import
+
+        sharding.initialize_and_shard(model, config)
+    else:
+        param.initialise(model, config)
+        model.to(config.device)
+    if parallel.get_rank() > 0:  # each rank needs its own dropout masks
+        seed_rngs(config.seed + parallel.get_rank() * 2**20, config.device)
+    if config.compile:
+        configure_compiler()
+        for block in model.blocks:  # blocks of one type share their compiled code, so depth adds no compile time
+            block.compile(dynamic=False)
+    optimizers = make_optimizers(model, config)
+    if parallel.tensor_group is not None and isinstance(optimizers[-1], Muon):
+        import sharding
+
+        optimizers[-1].map_matrices = sharding.map_on_owners  # type: ignore[method-assign]
+    return model, optimizers
+
+
+def verify_fused_loss(model: Model, device: str) -> bool:
+    """Whether the two branches of `Model.compute_loss` agree: they do not if the head or the loss was edited."""
+    head_weight = model.head.weight
+    vocab_size = len(head_weight)
+    was_training = model.training
+    was_fused = model.use_fused_loss
+    # The first and last ids include every end-of-text token, which an edit might mask.
+    targets = torch.arange(-24, 8).view(2, 16) % vocab_size
+    targets[1, -1] = IGNORE_INDEX
+
+    def compute_loss(hidden: Tensor, weight: nn.Parameter, use_fused_loss: bool) -> Tensor:
+        model.head.weight = weight
+        model.use_fused_loss = use_fused_loss
+        device_targets = targets.to(hidden.device)
+        return torch.stack([model.train(mode).compute_loss(hidden, device_targets) for mode in (True, False)])
+
+    # The real head may be zero, which would hide an edit. In bfloat16 these inputs round to small integers,
+    # so the logits are exact.
+    with fork_rngs("cpu"):
+        seed_rngs(0, "cpu")
+        hidden = (2 * make_input(2, 16, 8)).round().clamp(-15, 15) + 1e-6 * make_input(2, 16, 8)
+        weight = torch.randint(-2, 3, (vocab_size, 8)).double()
+        fused = partial(compute_loss, use_fused_loss=True)
+        unfused = partial(compute_loss, use_fused_loss=False)
+        dtype = getattr(torch, model.config.dtype)
+        is_match = matches_definition("the loss", fused, unfused, (hidden, weight), torch.device(device), dtype)
+    model.head.weight = head_weight
+    model.use_fused_loss = was_fused
+    model.train(was_training)
+    return is_match
+
+
+def configure_compiler() -> None:
+    torch._dynamo.config.recompile_limit = 64  # each type and shape of block counts as a recompilation
+    torch._dynamo.config.optimize_ddp = False  # keep each block one graph, instead of splitting it at DDP's buckets
+
+
+@contextmanager
+def evaluation_mode(model: Model) -> Iterator[None]:
+    """Eval mode without gradients. It consumes none of training's random numbers, and triggers no recompilation."""
+    was_training = model.training
+    eager = torch.compiler.set_stance("force_eager") if model.config.compile else nullcontext()
+    model.eval()
+    try:
+        with torch.no_grad(), fork_rngs(model.head.weight.device.type), eager:
+            yield
+    finally:
+        model.train(was_training)
+        if hasattr(model, "reshard"):  # FSDP frees the root unit's weights only in a backward pass
+            model.reshard()  # type: ignore[operator]
+
+
+def compute_sampled_label_gradients(model: Model, config: Config, batch: Tensor, step: int) -> dict[Tensor, Tensor]:
+    """For Sophia: the global batch's gradient, with labels sampled from the model's own predictions."""
+    # One uniform sample per token of the global batch, so the labels do not depend on how the batch is split.
+    rng = np.random.default_rng([config.seed, step, 1])
+    uniforms = parallel.shard_batch(rng.random((config.batch_size, config.seq_len), np.float32), config.device)
+    uniform_batches = parallel.split_batch(uniforms, config)
+    micro_batches = parallel.split_batch(batch, config)
+
+    def compute_loss(rows: Tensor, row_uniforms: Tensor) -> Tensor:
+        hidden = model.compute_hidden(rows[:, :-1])
+        return model.compute_loss(hidden, sample_labels(model, hidden, row_uniforms))
+
+    model.zero_grad()
+    for (rows, weight), (row_uniforms, _) in zip(micro_batches, uniform_batches, strict=True):
+        loss = parallel.call_with_weights(model, partial(compute_loss, rows, row_uniforms))
+        (loss * weight * (parallel.get_world_size() if config.fsdp else 1)).backward()  # FSDP averages over ranks
+    gradients: dict = {
+        x: torch.zeros_like(x) if x.grad is None else x.grad for x in model.parameters() if x.requires_grad
+    }
+    model.zero_grad()
+    return gradients if config.fsdp else {x: parallel.all_reduce_sum(gradient) for x, gradient in gradients.items()}
+
+
+@torch.no_grad()
+def sample_labels(model: Model, hidden: Tensor, uniforms: Tensor) -> Tensor:
+    """Inverse transform sampling from each token's softmax, given `uniforms` in [0, 1)."""
+    vocab_size = len(model.head.weight)
+    chunk_size = max(1, MAX_CHUNK_LOGITS // vocab_size)
+    labels = []
+    hidden_chunks = hidden.flatten(0, 1).split(chunk_size)
+    for rows, samples in zip(hidden_chunks, uniforms.view(-1, 1).split(chunk_size), strict=True):
+        cumulative = upcast_to_float32(model.compute_logits(rows)).softmax(1).cumsum_(1)
+        labels.append(torch.searchsorted(cumulative, samples * cumulative[:, -1:]))
+    return torch.cat(labels).clamp(max=vocab_size - 1).view(uniforms.shape)
+
+
+def capture_cuda_graph(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Record a step's kernels once and replay them, without running its Python again."""
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
+    call_count = 0
+    static_input = static_output = torch.empty(0)
+
+    def call_graph(x: Tensor) -> Tensor:
+        nonlocal call_count, static_input, static_output
+        call_count += 1
+        if call_count <= GRAPH_WARMUP_STEPS:
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):  # autograd binds each parameter to the stream that first used it
+                output = function(x)
+            torch.cuda.current_stream().wait_stream(stream)
+            return output.clone()
+        if call_count == GRAPH_WARMUP_STEPS + 1:
+            static_input = torch.empty_like(x)
+            with torch.cuda.graph(graph, stream=stream):
+                static_output = function(static_input)
+        static_input.copy_(x)
+        graph.replay()
+        return static_output.clone()
+
+    return call_graph
