@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup --maxprocesses 4
 
-.PHONY: install demo results test lint gpu-check
+.PHONY: install demo results test test-slow test-all lint gpu-check
 
 install: .venv/installed
 
@@ -25,7 +26,12 @@ results: .venv/installed
 	done
 
 test: .venv/installed-test
-	$(BIN)/pytest -q -n auto --dist loadgroup --maxprocesses 4
+	$(PYTEST) -m 'not slow and not triton'
+
+test-slow: .venv/installed-test
+	$(PYTEST) -m 'slow or triton'
+
+test-all: test test-slow
 
 # Pass NANOCHAT=PATH, a checkout of karpathy/nanochat, to include the comparison with it.
 gpu-check: .venv/installed-test

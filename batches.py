@@ -4,35 +4,37 @@ A window has seq_len + 1 tokens: the inputs, and the targets shifted by one.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from config import Config
 
-SEGMENT_GROWTH = 0.25  # each segment of a hub dataset's tail has this fraction of the windows before it
-
 
 @dataclass(frozen=True)
 class Corpus:
-    train: np.ndarray  # empty in a mixture, whose `components` have the training tokens
-    val: np.ndarray  # shares no document with `train`
-    hash: str = ""  # of the tokens, so independent of the source's path
-    unique_fraction: float = 1.0  # of `train`, after removing duplicate documents
+    """`train` and `val` are arrays of token ids, or anything whose slices are."""
+
+    train: Any
+    val: Any
+    hash: str = ""  # identifies the text, independently of its path
+    val_split: str = "content"  # the rule that chose `val`. Losses under two rules are not comparable
     notes: tuple[str, ...] = ()  # log lines that say what was read and what was excluded
-    warnings: tuple[str, ...] = ()  # the notes that affect how results are interpreted; reports repeat them
-    val_bytes_per_token: float | None = None  # measured on the source text, for a lossy tokenizer only
+    warnings: tuple[str, ...] = ()  # the notes that affect how results are interpreted
+    val_bytes_per_token: float | None = None  # measured on the text, for a lossy tokenizer only
+    unique_token_count: float | None = None  # of training text, estimated for files not yet read
 
-    # A hub dataset is read as far as the run needs: `train` is its beginning, and `tail` the tokens after that.
-    tail: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
-    is_partial: bool = False  # the dataset continues after `tail`
-    revision: str | None = None  # of the dataset, at which `tail` is read
+    # A large source is read in groups of files, and each group is shuffled on its own.
+    # So a longer run, which reads more groups, begins with the same batches.
+    group_starts: tuple[int, ...] = ()  # in `train`, of each group after the first
+    read_next_group: Callable[[], "Corpus"] | None = None
 
-    components: tuple["Component", ...] = ()  # the sources of a mixture
-    first_sequence: int = 0  # the number of sequences that the run trained on before it changed to this mixture
+    components: tuple["Component", ...] = ()  # the sources of a mixture, which have its tokens
+    first_sequence: int = 0  # the number of sequences before the run changed to this mixture
 
 
 class Component(NamedTuple):
@@ -65,31 +67,22 @@ def count_used_sequences(corpus: Corpus, sequence_count: int) -> list[int]:
 
 
 def get_train_window(corpus: Corpus, config: Config, index: int) -> np.ndarray:
-    """`train` is shuffled as a whole, and `tail` in segments, so reading further changes no earlier window."""
-    train_count = count_windows(corpus.train, config.seq_len)
-    window_count = train_count + count_windows(corpus.tail, config.seq_len)
+    window_count = count_windows(len(corpus.train), config.seq_len)
     epoch, position = divmod(index, window_count)
-    start, end = find_segment(train_count, position)
-    shuffled = start + get_permutation(min(end, window_count) - start, config.seed, epoch)[position - start]
-    tokens, window_index = (corpus.tail, shuffled - train_count) if start else (corpus.train, shuffled)
-    return tokens[window_index * config.seq_len :][: config.seq_len + 1]
+    bounds = [0, *(count_windows(x, config.seq_len) for x in corpus.group_starts), window_count]
+    group = bisect_right(bounds, position) - 1
+    start, end = bounds[group : group + 2]
+    shuffled = start + get_permutation(end - start, config.seed, epoch)[position - start]
+    return get_window(corpus.train, shuffled, config.seq_len)
 
 
-def find_segment(train_count: int, position: int) -> tuple[int, int]:
-    """The range of window indices within which `position` is shuffled."""
-    start, end = 0, train_count
-    while position >= end:
-        start, end = end, end + math.ceil(SEGMENT_GROWTH * end)
-    return start, end
-
-
-def count_windows(tokens: np.ndarray, seq_len: int) -> int:
-    return max(0, len(tokens) - 1) // seq_len
+def count_windows(token_count: int, seq_len: int) -> int:
+    return max(0, token_count - 1) // seq_len
 
 
 def get_val_batch(corpus: Corpus, config: Config) -> np.ndarray:
     """Evenly spaced windows of the validation split, independent of the seed."""
-    window_count = count_windows(corpus.val, config.seq_len)
+    window_count = count_windows(len(corpus.val), config.seq_len)
     sample_count = min(window_count, math.ceil(config.val_tokens / config.seq_len))
     return gather_windows(corpus.val, np.arange(sample_count) * window_count // sample_count, config.seq_len)
 
@@ -99,8 +92,12 @@ def get_permutation(window_count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(window_count)
 
 
-def gather_windows(tokens: np.ndarray, window_indices: np.ndarray, seq_len: int) -> np.ndarray:
-    return tokens[window_indices[:, None] * seq_len + np.arange(seq_len + 1)].astype(np.int64)
+def get_window(tokens: Any, index: int, seq_len: int) -> np.ndarray:
+    return tokens[index * seq_len : (index + 1) * seq_len + 1]
+
+
+def gather_windows(tokens: Any, indices: np.ndarray, seq_len: int) -> np.ndarray:
+    return np.stack([get_window(tokens, index, seq_len) for index in indices]).astype(np.int64)
 
 
 def divide_sequences(sequence_count: int, weights: Sequence[float]) -> list[int]:

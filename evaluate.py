@@ -23,6 +23,7 @@ import math
 import os
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -30,11 +31,13 @@ import torch
 import torch.nn.functional as F
 from tqdm import tqdm
 
+import data
 from batches import Corpus, gather_windows
 from config import Config, UserError
-from data.cache import tokenize_source
-from data.sources import find_hub_error, get_hub_dataset
-from data.tokens import count_predicted_bytes, get_tokenizer
+from data import cache, validation
+from data.hub import fetch_listing
+from data.sources import get_hub_dataset
+from data.tokens import count_predicted_bytes, get_tokenizer, is_lossy
 from model import Model
 from parallel import to_device
 from support.directories import read_trained_record
@@ -43,7 +46,6 @@ from trainer import MAX_CHUNK_LOGITS
 from training.checkpoint import load_model
 from training.flops import count_parameters
 from training.hardware import select_thread_count, tune_allocator
-from training.run import load_run_corpus
 
 # The columns of the study's Table 2: task name -> (column heading, metric).
 DEFAULT_TASKS = {
@@ -61,7 +63,7 @@ MAX_LENGTH = 2**20
 def load_training_corpus(config: Config) -> Corpus:
     """Only the beginning of a hub dataset is read. Raises unless it is the text that the run `config.out` used."""
     record = read_trained_record(Path(str(config.out)))
-    corpus = load_run_corpus(config, record)
+    corpus = data.open_corpus(config, record)
     if corpus.hash != record["data_hash"]:
         raise UserError(f"the text of --data {config.data} has changed since training: pass --text")
     return corpus
@@ -69,15 +71,16 @@ def load_training_corpus(config: Config) -> Corpus:
 
 def load_text_tokens(config: Config, text: str) -> tuple[np.ndarray, float | None]:
     """The tokens that --text refers to, and their bytes per token if the tokenizer is lossy."""
-    if get_hub_dataset(text) and text == config.data:  # the run's --max-tokens determines its validation split
-        corpus = load_training_corpus(config)
-        return corpus.val, corpus.val_bytes_per_token
-    source = tokenize_source(text, config.tokenizer, config.text_field, None, "--text")
-    for warning in source.warnings:
-        print(warning, file=sys.stderr)
     if get_hub_dataset(text):
-        return source.val, source.metadata.get("val_bytes_per_token")
-    return source.tokens[:-1], source.metadata.get("bytes_per_token")  # without the final end-of-text token
+        other_config = replace(config, data=text, val_data=None, max_tokens=None)
+        corpus = load_training_corpus(config) if text == config.data else data.open_corpus(other_config)
+        return corpus.val, corpus.val_bytes_per_token
+    files, warnings = cache.list_files(config, text, "--text")
+    for warning in warnings:
+        print(warning, file=sys.stderr)
+    content = validation.read_files(config, text, files)
+    bytes_per_token = content.measure_bytes_per_token() if is_lossy(get_tokenizer(config.tokenizer)) else None
+    return content.tokens[:-1], bytes_per_token  # without the final end-of-text token
 
 
 @torch.no_grad()
@@ -145,12 +148,14 @@ def evaluate_zero_shot(model: Model, flags: Namespace) -> dict[str, float]:
         raise UserError("zero-shot tasks require lm-eval: pip install lm-eval, or use --text FILE for perplexity")
     if flags.include_path and not flags.include_path.is_dir():
         raise UserError(f"--include-path {flags.include_path} is not a directory")
-    needs_hub = not flags.include_path and not os.environ.get("HF_HUB_OFFLINE")
-    if hub_error := needs_hub and find_hub_error("Rowan/hellaswag"):
-        raise UserError(
-            f"{hub_error}: set HF_HUB_OFFLINE=1 to use cached tasks, pass local ones with --include-path, "
-            "or use --text FILE"
-        )
+    if not flags.include_path and not os.environ.get("HF_HUB_OFFLINE"):
+        try:
+            fetch_listing("Rowan/hellaswag")  # the harness itself would retry for minutes
+        except UserError as error:
+            raise UserError(
+                f"{error}: set HF_HUB_OFFLINE=1 to use cached tasks, pass local ones with --include-path, "
+                "or use --text FILE"
+            ) from None
     from interop import harness
 
     tokenizer = get_tokenizer(model.config.tokenizer)

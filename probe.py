@@ -24,6 +24,7 @@ from argparse import Namespace
 from dataclasses import replace
 from functools import partial
 
+import data
 import param
 from analysis.tables import format_csv
 from config import Config, UserError, format_flag
@@ -38,7 +39,6 @@ from sweeps import grid
 from sweeps.directory import build_language_model_task, open_sweep, train_and_store
 from sweeps.scheduler import open_scheduler
 from training.resolve import fill_derived_settings
-from training.run import load_run_corpus
 
 # A probe is short, so its LR is constant. The file and the flags override these.
 DEFAULTS: grid.Grid = {
@@ -107,7 +107,7 @@ def main(flags: Namespace) -> None:
         varied_names = [name for name in varied_names if name != "steps"]
 
     measure = partial(measurements.measure_run, flags.probe, flags.window)
-    task = build_language_model_task()._replace(train=partial(train_and_store, load_run_corpus, measure))
+    task = build_language_model_task()._replace(train=partial(train_and_store, data.open_corpus, measure))
     directory = open_sweep(design.out, f"{flags.probe}-*", configs, task, kind=flags.probe, window=flags.window)
     runs = {config: directory.assign_directory(config) for config in configs}
     with open_scheduler(directory, configs, flags.workers, len(configs)) as scheduler:

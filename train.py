@@ -8,6 +8,7 @@ from support import cli
 
 parser = cli.Parser("train", __doc__)
 parser.add_switch("--dry-run", "print each tensor's shape, init, LR and decay, and the run's cost; then exit")
+parser.add_switch("--prepare", "download and tokenize what the run needs, on all cores; then exit")
 parser.add_option("--gpu", str, "NAME", "with --dry-run: plan for this GPU, such as h100")
 parser.add_option("--gpu-count", cli.parse_positive_int, "N", "with --dry-run: plan for this many of them")
 parser.add_option("--extend", str, "RUN", "continue that run up to --steps, in a new directory")
@@ -23,6 +24,7 @@ from typing import Any
 
 import torch
 
+import data
 import parallel
 from config import Config, UserError
 from data.tokens import get_vocab_size
@@ -39,7 +41,7 @@ from training.metrics import Metrics
 from training.model_checks import require_causal_model
 from training.resolve import resolve_config
 from training.resume import build_requested_config
-from training.run import Run, finish_run, halve_micro_batch, load_run_corpus, open_run, read_previous_record
+from training.run import Run, finish_run, halve_micro_batch, open_run, prepare_corpus, read_previous_record
 
 
 def train(
@@ -59,7 +61,7 @@ def train(
 
     with parallel.init_process_group(config.device), fork_rngs(config.device):
         # 2. Load the corpus.
-        corpus = load_run_corpus(config, read_previous_record(config, origin))
+        corpus = data.open_corpus(config, read_previous_record(config, origin))
 
         # 3. Open the directory. It may hold a checkpoint, or already a result.
         with open_run(requested, config, corpus, origin, quiet, keep_checkpoint) as run:
@@ -116,6 +118,8 @@ def main(flags: Namespace) -> None:
     if flags.dry_run:
         config, _ = build_requested_config(None, settings, flags.extend, flags.init_from)
         print_dry_run(config, flags.gpu, flags.gpu_count)
+    elif flags.prepare:
+        prepare_corpus(*build_requested_config(None, settings, flags.extend, flags.init_from))
     elif flags.gpu or flags.gpu_count:
         raise UserError("--gpu and --gpu-count only plan a run: add --dry-run")
     else:

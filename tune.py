@@ -87,7 +87,7 @@ def tune(
         for config in configs:
             budget_tuning.check_pattern(config)
         corpus = load_checked_corpus(replace(configs[0], steps=1, batch_size=1), dry_run)
-        token_counts = data.count_unique_tokens(corpus, configs[0]) if corpus else data.UNLIMITED_TOKENS
+        token_counts = data.count_unique_tokens(corpus) if corpus else data.UNLIMITED_TOKENS
         budgets = {replace(config, out=None): get_run_flops(config, set(settings)) for config in configs}
         run_flops = {config: x for config, (x, _) in budgets.items()}
         plan = budget_tuning.plan_search(run_flops, budget, set(settings), token_counts)
@@ -113,7 +113,7 @@ def load_checked_corpus(config: Config, dry_run: bool) -> Corpus | None:
     if dry_run and not data.is_available_locally(config):
         print(f"--data {config.data} was not read, so the plan assumes that no text is repeated")
         return None
-    corpus = data.load_without_tails(config)
+    corpus = data.open_corpus(config)
     if error := lr_search.find_corpus_error(corpus, config):
         raise UserError(error)
     for note in corpus.notes:
@@ -161,8 +161,7 @@ def tune_run(
         directory, evaluate, worker_count = search
         prediction = proxy_tuning.run_proxies(plan, evaluate, worker_count)
     notes = prediction.notes + notes
-    token_counts = data.count_unique_tokens(corpus, target)
-    notes += tuning_report.describe_unknown_counts(token_counts, target)
+    token_counts = data.count_unique_tokens(corpus)
     if (epochs := target.steps * target.tokens_per_step / token_counts.unique_token_count) > 1:
         notes.append(f"{epochs:.2g} epochs over the training text lower the loss as much as unique text would")
     command = tuning_report.format_tuned_command(requested, prediction.lr, origin, explicit_names)
@@ -190,7 +189,6 @@ def tune_budget(plan: budget_tuning.Plan, out: str | None, workers: int | None, 
     command = tuning_report.format_tuned_command(best.config, best.lr)
     cost = result.spent_flops / count_run_flops(best.config)
     notes = budget_tuning.list_assumptions(plan, result) + notes
-    notes += tuning_report.describe_unknown_counts(plan.token_counts, best.config)
     recommendation = tuning_report.build_recommendation(command, best.lr, best.val_loss, cost, notes, directory)
     recommendation["runners_up"] = [tuning_report.summarize_runner_up(x, best, result.law) for x in runners_up]
     from analysis import plots

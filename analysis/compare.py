@@ -11,7 +11,7 @@ from analysis.transfer_law import Fit
 from config import LAYER_SETTINGS, RECIPES, SETTINGS, SWITCHES, Config, list_settings
 
 # These define the data and the compute budget. Settings in neither list define the training method.
-TASK_SETTINGS = ["width", "depth", *list_settings("data")]
+TASK_SETTINGS = ["width", "depth", "val_split", *list_settings("data")]
 
 
 class Group(NamedTuple):
@@ -56,7 +56,7 @@ def partition_comparable(groups: list[Group], free_settings: list[str] | None = 
     """Partition `groups` into sets that differ only in `free_settings`, by default the training method."""
     fixed_settings = [*LAYER_SETTINGS, *TASK_SETTINGS]
     if free_settings is not None:
-        fixed_settings = [name for name in SETTINGS if name not in free_settings]
+        fixed_settings = [name for name in (*SETTINGS, "val_split") if name not in free_settings]
     partitions = defaultdict(list)
     for group in groups:
         settings = group.summary["group"]

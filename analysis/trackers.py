@@ -30,7 +30,7 @@ SETTING_PREFIX = re.compile(r"params[_.]|config[/.](train_loop_config/)?", re.IG
 METRIC_PREFIX = re.compile(r"metrics\.|summary[/.]", re.IGNORECASE)
 COLUMN_PREFIX = re.compile(rf"^({SETTING_PREFIX.pattern}|{METRIC_PREFIX.pattern}|user_attrs_)(?=.)")
 
-KNOWN_SETTINGS = {*SETTINGS, "dataset", "model", "bs", "wd"}
+KNOWN_SETTINGS = {*SETTINGS, "val_split", "dataset", "model", "bs", "wd"}
 METRIC_NAME = re.compile(
     r".*(loss|ppl|perplexity|accuracy|time|_logged|seconds|_per_s).*|bits_per_byte|parameters|flops|epochs"
 )

@@ -1,29 +1,64 @@
 """From text to batches.
 
-sources.py selects the files, readers.py and tables.py extract their documents, tokens.py tokenizes them,
-cache.py stores the tokens, validation.py splits them, loading.py mixes the sources, and batches.py samples batches.
-hub.py, recall.py, stored.py and tables.py are imported only by the runs that need them.
+sources.py and hub.py list a source's files, readers.py and tables.py extract their documents,
+tokens.py and cache.py tokenize them, validation.py splits them, and loading.py builds the corpus.
+This file reads as much of it as a run needs, and counts what the run uses.
 """
 
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from batches import Component, Corpus, count_used_sequences, divide_sequences, get_val_batch, list_components
-from config import Config
-from data.loading import get_tokenizer_name, is_available_locally, load_corpus, load_without_tails, read_tails  # noqa: F401
-from data.sources import get_known_token_count
+from batches import (
+    Component,
+    Corpus,
+    count_used_sequences,
+    count_windows,
+    divide_sequences,
+    get_val_batch,
+    list_components,
+)
+from config import Config, UserError
+from data.loading import open_corpus
+from data.sources import (
+    get_hub_dataset,
+    get_tokenizer_name,
+    is_local,
+    list_candidates,
+    list_source_names,
+)
 from data.tokens import count_predicted_bytes, get_tokenizer
 
 
-def load_stored_corpus(config: Config, data_hash: str) -> Corpus | None:
-    """Load the corpus with `data_hash` from the cache, for a stored run that `load_corpus` no longer matches.
+def load_corpus(config: Config) -> Corpus:
+    return read_for_run(open_corpus(config), config)
 
-    Return None if the cache lacks it, or if the local files were modified after they were tokenized.
-    """
-    from data import stored
 
-    return stored.find_corpus(config, get_tokenizer_name(config), data_hash)
+def read_for_run(corpus: Corpus, config: Config, phase: dict | None = None) -> Corpus:
+    """Read each source until the run repeats none of it, or it ends. `phase` is from config.json."""
+    phase = phase or build_phase_record(corpus)
+    components = [
+        x._replace(offset=phase["used_counts"].get(x.corpus.hash, 0)) for x in list_components(corpus, config.data)
+    ]
+    mixture = replace(corpus, components=tuple(components), first_sequence=phase["first_sequence"])
+    for index, count in enumerate(count_used_sequences(mixture, config.steps * config.batch_size)):
+        source = components[index].corpus
+        while source.read_next_group and count_windows(len(source.train), config.seq_len) < count:
+            source = source.read_next_group()
+        components[index] = components[index]._replace(corpus=source)
+    if not corpus.components and not phase["first_sequence"]:
+        return components[0].corpus
+    return replace(mixture, components=tuple(components))
+
+
+def is_available_locally(config: Config) -> bool:
+    """Whether every source exists, and needs no download."""
+    try:
+        return all(
+            list_candidates(x, "--data") if is_local(x) else not get_hub_dataset(x) for x in list_source_names(config)
+        )
+    except UserError:
+        return False
 
 
 def list_val_components(corpus: Corpus, config: Config) -> tuple[Component, ...]:
@@ -35,11 +70,10 @@ def list_val_components(corpus: Corpus, config: Config) -> tuple[Component, ...]
 def count_epochs_by_source(corpus: Corpus, config: Config) -> dict[str, float]:
     """The number of passes over each source's training tokens. Duplicate documents count as additional passes."""
     sequence_counts = count_used_sequences(corpus, config.steps * config.batch_size)
-    epochs = {}
-    for (name, _, source, _), sequence_count in zip(list_components(corpus, config.data), sequence_counts, strict=True):
-        token_count = len(source.train) + len(source.tail)
-        epochs[name] = sequence_count * config.seq_len / (token_count * source.unique_fraction)
-    return epochs
+    return {
+        x.name: count * config.seq_len / (x.corpus.unique_token_count or len(x.corpus.train))
+        for x, count in zip(list_components(corpus, config.data), sequence_counts, strict=True)
+    }
 
 
 def count_epochs(corpus: Corpus, config: Config) -> float:
@@ -66,15 +100,10 @@ class TokenCounts(NamedTuple):
 UNLIMITED_TOKENS = TokenCounts([(1.0, math.inf)])
 
 
-def count_unique_tokens(corpus: Corpus, config: Config) -> TokenCounts:
-    """A partly read hub dataset of unknown size is treated as infinite."""
-    sources = []
-    for name, weight, source, _ in list_components(corpus, config.data):
-        token_count = (len(source.train) + len(source.tail)) * source.unique_fraction
-        if source.is_partial:
-            token_count = get_known_token_count(name, get_tokenizer_name(config)) or math.inf
-        sources.append((weight, token_count))
-    return TokenCounts(sources)
+def count_unique_tokens(corpus: Corpus) -> TokenCounts:
+    return TokenCounts(
+        [(x.weight, x.corpus.unique_token_count or len(x.corpus.train)) for x in list_components(corpus)]
+    )
 
 
 def build_phase_record(corpus: Corpus, previous_phase: dict | None = None, sequence_count: int = 0) -> dict:
@@ -89,20 +118,7 @@ def build_phase_record(corpus: Corpus, previous_phase: dict | None = None, seque
         new_counts = divide_sequences(max(0, sequence_count - previous_phase["first_sequence"]), list(weights.values()))
         used_counts |= {key: used_counts.get(key, 0) + count for key, count in zip(weights, new_counts, strict=True)}
     weights = {component.corpus.hash: component.weight for component in list_components(corpus)}
-    revisions = {x.corpus.hash: x.corpus.revision for x in list_components(corpus) if x.corpus.revision}
-    revisions |= (previous_phase or {}).get("revisions", {})
-    return {"weights": weights, "first_sequence": sequence_count, "used_counts": used_counts, "revisions": revisions}
-
-
-def apply_phase(corpus: Corpus, phase: dict, config: Config) -> Corpus:
-    """Complete the result of `load_without_tails`, for the run whose config.json has `phase`."""
-    components = []
-    for component in list_components(corpus, config.data):
-        source = replace(component.corpus, revision=phase["revisions"].get(component.corpus.hash))
-        components.append(component._replace(corpus=source, offset=phase["used_counts"].get(source.hash, 0)))
-    if not corpus.components and not phase["first_sequence"]:
-        return read_tails(components[0].corpus, config)
-    return read_tails(replace(corpus, components=tuple(components), first_sequence=phase["first_sequence"]), config)
+    return {"weights": weights, "first_sequence": sequence_count, "used_counts": used_counts}
 
 
 def compute_bits_per_byte(val_loss: float, corpus: Corpus, config: Config) -> float:

@@ -1,83 +1,107 @@
-"""Streaming the text column of a dataset on the Hugging Face hub."""
+"""Listing and downloading the files of a dataset on the Hugging Face hub."""
 
-from collections.abc import Iterator
-from functools import cache
+import re
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from config import UserError
-from data.files import get_cache_directory
-from data.readers import TextStream, chunk_documents
-from data.tables import MissingFieldError
-from support.files import hash_repr, hold_lock, write_text
+from data import sources
+from data.readers import TABLE_SUFFIXES
+from data.tables import get_format_suffix
+from support.files import get_cache_directory, hash_repr, hold_lock, read_json, write_json
 
-REQUEST_TIMEOUT = 5  # in seconds; `datasets` itself retries for minutes when offline
+REQUEST_TIMEOUT = 10  # seconds
+RETRY_DELAYS = (1, 2, 4, 8, 15, 30, 60, 60, 120, 300)  # seconds, after a temporary error
 
 
-def fetch_revision(path: str) -> str:
-    """The dataset's latest commit hash."""
+def call_with_retries(request: Callable[[], Any], description: str, delays: Sequence[float]) -> Any:
+    for delay in [*delays, None]:
+        try:
+            return request()
+        except Exception as error:  # the library and its HTTP client share no base class
+            response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+            status = getattr(response, "status_code", 500)
+            is_temporary = (status >= 500 or status in (408, 429)) and not getattr(error, "errno", None)
+            reason = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            if delay is None or not is_temporary:
+                raise UserError(f"cannot load {description} from the Hugging Face hub ({reason})") from None
+            print(f"{description}: {reason[:100]}; retrying in {delay} s", file=sys.stderr)
+            time.sleep(delay)
+
+
+def fetch_listing(repository: str, delays: Sequence[float] = ()) -> dict:
+    """The dataset's latest revision, its subsets, and each file's size and content hash."""
     import huggingface_hub
 
-    try:
-        return str(huggingface_hub.dataset_info(path, timeout=REQUEST_TIMEOUT).sha)
-    except Exception as error:  # the library's message distinguishes no network, 401, 404 and 429
-        raise UserError(f"cannot load {path} from the Hugging Face hub ({format_exception(error)})") from None
+    request = partial(huggingface_hub.dataset_info, repository, files_metadata=True, timeout=REQUEST_TIMEOUT)
+    info = call_with_retries(request, repository, delays)
+    files = {x.rfilename: (x.size, x.lfs.sha256 if x.lfs else x.blob_id) for x in info.siblings}
+    return {"revision": info.sha, "subsets": (info.card_data or {}).get("configs") or [], "files": files}
 
 
 @cache
-def get_revision(path: str) -> str:
-    """The latest revision. If the hub is unavailable, the last one fetched, whose tokens may be cached."""
-    revision_path = get_cache_directory() / f"revision-{hash_repr(path, 16)}.txt"
-    with hold_lock(revision_path.with_suffix(".lock")):
+def get_listing(repository: str) -> dict:
+    """If the hub is unavailable, the last listing that was fetched, whose files may be tokenized."""
+    path = get_cache_directory() / f"listing-{hash_repr(repository, 16)}.json"
+    with hold_lock(path.with_suffix(".lock")):
         try:
-            write_text(revision_path, fetch_revision(path))
+            write_json(path, fetch_listing(repository, () if path.exists() else RETRY_DELAYS[:4]))
         except UserError as error:
-            if not revision_path.exists():
-                raise UserError(f"{error}; --data also accepts a directory of its files, or builtin") from None
-        return revision_path.read_text()
+            if not path.exists():
+                raise UserError(f"{error}; --data also takes a directory of its files") from None
+        return read_json(path)
 
 
-def read_split(
-    path: str, subset: str | None, revision: str, split: str, text_field: str, rows_are_lines: bool
-) -> TextStream:
-    fetch_revision(path)  # fails within REQUEST_TIMEOUT if the hub is unavailable
-    try:
-        for stream in open_streams(path, subset, revision, split, text_field):
-            for batch in stream.decode(False).iter(batch_size=1024):  # leaves audio and images undecoded
-                texts = batch.get(text_field)
-                if texts is None or not all(isinstance(text, str | None) for text in texts):
-                    raise MissingFieldError(path, text_field, batch)
-                yield from ["".join(filter(None, texts))] if rows_are_lines else chunk_documents(texts)
-    except UserError:
-        raise
-    except Exception as error:  # `datasets`, pyarrow and the HTTP client share no base class
-        reason = format_exception(error)
-        raise UserError(f"cannot read {path} ({reason}); hf:OWNER/NAME:SUBSET selects a subset") from None
+def list_split(dataset: sources.Dataset, split: str) -> list[tuple[str, int, str]]:
+    """The URL, size and content hash of each file of a split, in reading order."""
+    listing = get_listing(dataset.path)
+    suffixes = (*TABLE_SUFFIXES, ".txt")
+    paths = [path for path in map(Path, listing["files"]) if get_format_suffix(path) in suffixes]
+    paths = [path for path in paths if not re.fullmatch(r"(dataset_infos?|config)\.json", path.name)]
+    if listing["subsets"]:
+        patterns = list_patterns(dataset, listing["subsets"], split)
+        paths = [path for path in paths if any(path.full_match(pattern) for pattern in patterns)]
+    else:  # the file names give the splits
+        paths = [path for path in paths if dataset.name in (None, *path.parts)]
+        names = sources.TRAIN_NAMES if split == "train" else split
+        named_paths = [path for path in paths if sources.contains_word(path.as_posix().lower(), names)]
+        paths = named_paths or (paths if split == "train" else [])
+    if not paths:
+        raise UserError(f"{dataset.path} has no text or table files in its {split} split")
+    ordered_names = [path.as_posix() for path in sources.sort_by_path_hash(Path(), paths)]
+    prefix = f"hf://{dataset.path}@{listing['revision']}"
+    files = listing["files"]
+    return [(f"{prefix}/{name}", files[name][0], files[name][1]) for name in ordered_names]
 
 
-def open_streams(path: str, subset: str | None, revision: str, split: str, text_field: str) -> Iterator[Any]:
-    """Yield the split as one or more `datasets.IterableDataset`s."""
-    import datasets
+def list_patterns(dataset: sources.Dataset, subsets: list[dict], split: str) -> list[str]:
+    """The globs that the dataset's card gives for a split."""
+    by_name = {subset.get("config_name", "default"): subset for subset in subsets}
+    defaults = [name for name, x in by_name.items() if x.get("default") or name == "default" or len(subsets) == 1]
+    subset = by_name.get(dataset.name or next(iter(defaults), None))
+    if subset is None:
+        raise UserError(f"choose a subset of {dataset.path} with hf:OWNER/NAME:SUBSET, from {', '.join(by_name)}")
 
-    builder = datasets.load_dataset_builder(path, subset, revision=revision)
-    shards = builder.config.data_files
-    if split == "train" and len(shards) == 1:
-        (split,) = shards
-    if split not in shards:
-        raise UserError(f"{path} has no split named {split}, only {', '.join(shards)}")
+    def as_list(value: Any) -> list:
+        return value if isinstance(value, list) else [value]
 
-    # `datasets` requires all shards to share the columns that it reads.
-    if builder.name in ("json", "arrow"):
-        for shard in shards[split]:
-            yield datasets.load_dataset(builder.name, data_files=shard, split="train", streaming=True)
-        return
-    options = {}
-    if builder.name == "parquet":
-        features = builder.info.features or builder.as_streaming_dataset(split).features
-        if text_field not in features:
-            raise MissingFieldError(path, text_field, features)
-        options["columns"] = [text_field]
-    yield datasets.load_dataset(path, subset, revision=revision, split=split, streaming=True, **options)
+    patterns: dict[str, list[str]] = defaultdict(list)
+    for entry in as_list(subset.get("data_files", "**")):
+        entry = entry if isinstance(entry, dict) else {"split": "train", "path": entry}
+        patterns[entry["split"]] += [str(Path(subset.get("data_dir", ""), x)) for x in as_list(entry["path"])]
+    return next(iter(patterns.values())) if len(patterns) == 1 and split == "train" else patterns[split]
 
 
-def format_exception(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"
+def download_file(url: str, directory: Path) -> Path:
+    import huggingface_hub
+
+    repository, _, location = url.removeprefix("hf://").partition("@")
+    revision, _, name = location.partition("/")
+    options: dict = dict(repo_type="dataset", revision=revision, local_dir=directory)
+    request = partial(huggingface_hub.hf_hub_download, repository, name, **options)
+    return Path(call_with_retries(request, f"{repository}/{name}", RETRY_DELAYS))

@@ -1,155 +1,228 @@
-"""Loading --data as a Corpus: one source or a mixture, with hub datasets read as far as the run needs."""
+"""Loading --data as a Corpus: one source or a mixture, each read as far as the run needs.
 
-import math
+The cache keeps a manifest of each corpus under its hash. With it a run continues on the same files
+after a new hub revision, another Python or other readers, and a child run knows its parents' text.
+"""
+
+import functools
+import hashlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-import batches
-from batches import Component, Corpus, list_components
+from batches import Component, Corpus
 from config import Config, UserError
-from data import cache, validation
-from data.mixture import parse_mixture
-from data.sources import get_hub_dataset, is_local, list_candidates
-from data.tokens import get_tokenizer
-from support.files import hash_repr
+from data import cache, recall, stored, validation
+from data.cache import SourceFile
+from data.sources import get_hub_dataset, get_tokenizer_name, is_local, list_candidates, parse_mixture
+from data.tokens import get_tokenizer, get_tokenizer_id, is_custom, is_lossy
+from data.validation import Text, concatenate_tokens, is_val_content
+from support.files import get_cache_directory, hash_repr, hold_lock, read_json, write_text
+from support.formatting import format_bytes, format_count
+
+# A group of files ends once it has this many files and bytes, and a quarter of the earlier bytes.
+# A hub dataset's shards are alike, whereas a directory may hold a few very different files.
+MIN_GROUP_SIZES = {"local": (16, 2**28), "hub": (1, 2**25)}
+MAX_OVERLAP = 0.1  # the fraction of validation spans tolerated as boilerplate, such as license headers
 
 
-def list_source_names(config: Config) -> list[str]:
-    return list(parse_mixture(config.data)) or [config.data]
+class Source(NamedTuple):
+    name: str
+    hash: str
+    groups: list[list[SourceFile]]
+    text: Text  # the first group's
+    is_train: np.ndarray
+    val_text: Text
+    is_val: np.ndarray
+    warnings: list[str]
 
 
-def get_tokenizer_name(config: Config) -> str:
-    if config.tokenizer:
-        return config.tokenizer
-    datasets = filter(None, map(get_hub_dataset, list_source_names(config)))
-    return next((dataset.tokenizer for dataset in datasets if dataset.tokenizer != "bytes"), "bytes")
+def get_manifest_path(data_hash: str) -> Path:
+    return get_cache_directory() / f"corpus-{data_hash}.json"
 
 
-def is_available_locally(config: Config) -> bool:
-    """Whether every source exists, and needs no download."""
-    try:
-        for name in list_source_names(config):
-            if get_hub_dataset(name) or (is_local(name) and not list_candidates(name, "--data")):
-                return False
-    except UserError:
-        return False
-    return True
+def read_manifest(data_hash: str) -> dict:
+    return read_json(get_manifest_path(data_hash)) if get_manifest_path(data_hash).exists() else {}
 
 
-def load_corpus(config: Config) -> Corpus:
-    return read_tails(load_without_tails(config), config)
+def group_files(files: list[SourceFile], kind: str) -> list[list[SourceFile]]:
+    min_count, min_bytes = MIN_GROUP_SIZES[kind]
+    groups: list[list[SourceFile]] = [[]]
+    earlier_bytes = group_bytes = 0
+    for file in files:
+        if len(groups[-1]) >= min_count and group_bytes >= max(min_bytes, earlier_bytes / 4):
+            groups.append([])
+            earlier_bytes += group_bytes
+            group_bytes = 0
+        groups[-1].append(file)
+        group_bytes += file.size
+    return groups
 
 
-def load_without_tails(config: Config) -> Corpus:
-    weights = parse_mixture(config.data)
-    if not weights:
-        return load_source(config)
+def open_corpus(config: Config, record: dict | None = None) -> Corpus:
+    """The corpus with each source's first group of files. `record` is the run that this one continues."""
+    config = replace(config, tokenizer=get_tokenizer_name(config))
+    weights = parse_mixture(config.data) or {config.data: 1.0}
     for name in filter(is_local, weights):  # report a missing source before any other is tokenized
         list_candidates(name, "--data")
-    config = replace(config, tokenizer=get_tokenizer_name(config))
-    components = [Component(name, weight, load_source(replace(config, data=name))) for name, weight in weights.items()]
-    if len({component.corpus.hash for component in components}) < len(components):
-        raise UserError(f"--data {config.data}: two of its sources have the same tokens")
-    if not config.val_data:
-        components = [remove_other_val_spans(component, components, config) for component in components]
+    if record and any(record[name] != getattr(config, name) for name in ("text_field", "max_tokens")):
+        record = None
+    stored_files = read_manifest(record["data_hash"]).get("files", {}) if record else {}
+    used_files = {}
 
-    corpora = [component.corpus for component in components]
+    @functools.cache
+    def list_files(name: str, flag: str, split: str = "train") -> tuple[list[SourceFile], list[str]]:
+        key = f"{split} {get_tokenizer_id(config.tokenizer)} {name}"
+        earlier = [SourceFile(*values) for values in stored_files.get(key, [])]
+        files, warnings = (
+            (earlier, []) if earlier and not is_local(name) else cache.list_files(config, name, flag, split)
+        )
+        if [file.digest for file in files] == [file.digest for file in earlier]:
+            files = [file._replace(key=x.key) for file, x in zip(files, earlier, strict=True)]
+        used_files[key] = files
+        return files, warnings
+
+    corpora = stored.load_sources(config, record) if record and record["val_split"] != "content" else {}
+    if "recall" in weights:
+        corpora["recall"] = recall.generate_corpus(config)
+    sources = [open_source(config, name, list_files) for name in weights if name not in corpora]
+    hashes = {name: x.hash for name, x in corpora.items()} | {x.name: x.hash for x in sources}
+    if len(set(hashes.values())) < len(hashes):
+        raise UserError(f"--data {config.data}: two of its sources have the same tokens")
+    is_mixture = config.data not in weights
+    data_hash = hash_repr([(hashes[x], weights[x]) for x in weights], 16) if is_mixture else hashes[config.data]
+
+    with hold_lock(get_manifest_path(data_hash).with_suffix(".lock")):
+        manifest = read_manifest(data_hash)
+        overlaps = manifest.get("overlaps", {})
+        manifest = {"files": manifest.get("files", {}) | used_files, "overlaps": overlaps}
+        manifest |= remove_val_text(sources)
+        corpora |= {x.name: build_corpus(config, x, manifest["held_out"], overlaps) for x in sources}
+        write_text(get_manifest_path(data_hash), json.dumps(manifest))
+    if not is_mixture:
+        return corpora[config.data]
     return Corpus(
-        train=corpora[0].train[:0],
-        val=corpora[0].val if config.val_data else np.concatenate([corpus.val for corpus in corpora]),
-        hash=hash_repr([(x.corpus.hash, x.weight) for x in components], 16),
-        notes=tuple(dict.fromkeys(note for corpus in corpora for note in corpus.notes)),
-        warnings=tuple(dict.fromkeys(warning for corpus in corpora for warning in corpus.warnings)),
-        components=tuple(components),
+        None,
+        concatenate_tokens([corpora[name].val for name in weights][: 1 if config.val_data else None]),
+        data_hash,
+        max(corpus.val_split for corpus in corpora.values()),
+        notes=tuple(dict.fromkeys(note for name in weights for note in corpora[name].notes)),
+        warnings=tuple(dict.fromkeys(warning for name in weights for warning in corpora[name].warnings)),
+        components=tuple(Component(name, weight, corpora[name]) for name, weight in weights.items()),
     )
 
 
-def load_source(config: Config) -> Corpus:
-    if config.data == "recall":
-        from data import recall
+def open_source(config: Config, name: str, list_files: Callable) -> Source:
+    dataset = get_hub_dataset(name)
+    files, warnings = list_files(name, "--data")
+    groups = [files] if config.max_tokens else group_files(files, "hub" if dataset else "local")
+    text = validation.read_files(config, name, groups[0], config.max_tokens)
+    if text.count_tokens() == config.max_tokens:
+        warnings = [*warnings, f"{name}: truncated at --max-tokens {config.max_tokens:,}"]
+    val_name = config.val_data or (name if dataset and dataset.validation else None)
+    text, is_train, is_val = validation.split_text(text, config.seq_len, needs_val=not val_name)
+    val_text = text
+    if val_name:
+        val_files, val_warnings = list_files(val_name, "--val-data", get_val_split_name(val_name))
+        warnings = [*warnings, *val_warnings]
+        val_group = group_files(val_files, "hub")[0] if get_hub_dataset(val_name) else val_files
+        val_text = validation.read_files(config, val_name, val_group)
+        is_val = np.ones(len(val_text.pieces), bool)
+    contents = [hashlib.sha256(x).hexdigest() for x in (text.pieces, val_text.pieces, is_val)]
+    contents += [file.digest for group in groups[1:] for file in group]
+    source_hash = hash_repr([get_tokenizer_id(config.tokenizer), contents], 16)
+    return Source(name, source_hash, groups, text, is_train, val_text, is_val, warnings)
 
-        return recall.generate_corpus(config)
-    tokenizer_name = get_tokenizer_name(config)
-    source = cache.tokenize_source(config.data, tokenizer_name, config.text_field, config.max_tokens)
-    val_source = None
-    if config.val_data:
-        val_source = cache.tokenize_source(config.val_data, tokenizer_name, config.text_field, None, "--val-data")
-    corpus = validation.build_corpus(source, val_source, tokenizer_name)
-    require_windows(corpus, config.data, config.seq_len)
-    dataset = get_hub_dataset(config.data)
-    if not dataset or not dataset.is_streamed or config.max_tokens or len(source.tokens) < cache.FIRST_HUB_TOKENS:
-        return corpus
-    from data import hub
 
-    return replace(corpus, is_partial=True, revision=hub.get_revision(dataset.path))
+def remove_val_text(sources: list[Source]) -> dict[str, list[int]]:
+    """Remove each source's validation text from the others. Returns the exceptions to the content rule."""
+    val_sets = [set(x.val_text.pieces["hash"][x.is_val].tolist()) for x in sources]
+    source_counts = Counter(content_hash for val_set in val_sets for content_hash in val_set)
+    trained = []
+    for source, val_set in zip(sources, val_sets, strict=True):
+        own_hashes = val_set if source.val_text is source.text else set()  # `split_text` has removed those
+        hashes = source.text.pieces["hash"]
+        source.is_train[[source_counts[x] > (x in own_hashes) for x in hashes.tolist()]] = False
+        trained += hashes[source.is_train & is_val_content(hashes)].tolist()
+    return {"held_out": [x for x in source_counts if not is_val_content(x)], "trained": trained}
 
 
-def require_windows(corpus: Corpus, name: str, seq_len: int) -> None:
-    if min(len(corpus.train), len(corpus.val)) <= seq_len:
+def get_val_split_name(name: str) -> str:
+    dataset = get_hub_dataset(name)
+    return (dataset and dataset.validation) or "train"
+
+
+def build_corpus(config: Config, source: Source, held_out: list[int], overlaps: dict[str, float]) -> Corpus:
+    """`overlaps` caches the measured overlap by the source's hash."""
+    name, source_hash, groups, text, is_train, val_text, is_val, warnings = source
+    train = text.select_tokens(is_train)
+    val = val_text.select_tokens(is_val)
+    sizes = [sum(file.size for file in group) for group in groups]
+    notes = [f"{name}: {format_count(sum(map(len, groups)), 'file')} ({format_bytes(sum(sizes))})"]
+    if min(len(train), len(val)) <= config.seq_len:
         raise UserError(
-            f"--data {name} is too short: it has {len(corpus.train):,} training and {len(corpus.val):,} "
-            f"validation tokens, and each split needs more than --seq-len {seq_len} ({'; '.join(corpus.notes)})"
+            f"--data {name} is too short: it has {len(train):,} training and {len(val):,} validation tokens, "
+            f"and each split needs more than --seq-len {config.seq_len} ({'; '.join([*notes, *warnings])})"
         )
 
+    is_val_by_content = is_val_content(text.pieces["hash"])
+    if val_text is text and np.where(is_val_by_content, is_train, is_val).any():
+        notes.append(f"{name} is too small to be split by content alone, so its end is validation text")
+    unique_count = text.count_tokens(is_train & text.get_first_occurrences())
+    if unique_count <= 0.99 * len(train):
+        warnings = [*warnings, f"{name}: {1 - unique_count / len(train):.1%} of the tokens are in duplicate documents"]
+    if source_hash not in overlaps:
+        overlaps[source_hash] = validation.measure_overlap(train, val)
+    if (overlap := overlaps[source_hash]) >= 0.01:
+        message = f"{name}: {overlap:.1%} of {validation.SPAN_LENGTH}-token validation spans occur in the training data"
+        warnings = [*warnings, message + ", so val_loss measures memorization" * (overlap > MAX_OVERLAP)]
+    corpus = Corpus(train, val, source_hash, notes=(*notes, *warnings), warnings=tuple(warnings))
+    corpus = replace(corpus, unique_token_count=unique_count * sum(sizes) / sizes[0])
+    if is_custom(config.tokenizer) and is_lossy(get_tokenizer(config.tokenizer)):
+        corpus = replace(corpus, val_bytes_per_token=val_text.measure_bytes_per_token(is_val))
 
-def remove_other_val_spans(component: Component, components: list[Component], config: Config) -> Component:
-    """Sources may overlap, as when one is a subdirectory of another. No source may train on another's held-out text."""
-    corpus = component.corpus
-    for other in components:
-        if other.name != component.name:
-            key = hash_repr([validation.SPLIT_VERSION, corpus.hash, len(corpus.train), other.corpus.hash], 16)
-            train, warnings = remove_val_spans(corpus.train, other.corpus.val, key, component.name, other.name)
-            corpus = replace(
-                corpus, train=train, notes=(*corpus.notes, *warnings), warnings=(*corpus.warnings, *warnings)
+    def add_groups(trains: list) -> Corpus:
+        def read_next_group() -> Corpus:
+            group = validation.read_files(config, name, groups[len(trains)])
+            hashes = group.pieces["hash"]
+            is_excluded = is_val_content(hashes) | np.isin(hashes, np.array(held_out, np.uint64))
+            return add_groups([*trains, group.select_tokens(~is_excluded)])
+
+        return replace(
+            corpus,
+            train=concatenate_tokens(trains) if len(trains) > 1 else train,
+            group_starts=tuple(itertools.accumulate(map(len, trains[:-1]))),
+            read_next_group=read_next_group if len(trains) < len(groups) else None,
+        )
+
+    return add_groups([train])
+
+
+def require_unseen_validation(config: Config, data_hash: str, parent_hashes: list[str]) -> list[str]:
+    """Raise if an exception to the content rule let a parent train on this run's validation text."""
+
+    def find_file(manifest: dict, hashes: Iterable[int]) -> str | None:
+        expected = np.array(list(hashes), np.uint64)
+        for values in itertools.chain(*manifest["files"].values()) if len(expected) else ():
+            pieces = cache.read_index(SourceFile(*values), cache.get_token_dtype(config.tokenizer))
+            if pieces is not None and np.isin(pieces["hash"], expected).any():
+                return values[0]
+        return None
+
+    own = read_manifest(data_hash)
+    parents = [read_manifest(x) for x in set(parent_hashes) - {data_hash}]
+    for parent in filter(None, parents):
+        file = find_file(parent, {*own["held_out"]} - {*parent["held_out"]})
+        if file := file or find_file(own, {*parent["trained"]} - {*own["trained"]}):
+            raise UserError(
+                f"a parent run trained on validation text of this run, from {file}: "
+                "pass --val-data with text that no parent has seen"
             )
-    require_windows(corpus, component.name, config.seq_len)
-    return component._replace(corpus=corpus)
-
-
-def read_tails(corpus: Corpus, config: Config) -> Corpus:
-    """Read each hub dataset until it has every window that the run will use, or until it ends."""
-    sequence_counts = batches.count_used_sequences(corpus, config.steps * config.batch_size)
-    components = []
-    for component, sequence_count in zip(list_components(corpus, config.data), sequence_counts, strict=True):
-        source = component.corpus
-        train_count = batches.count_windows(source.train, config.seq_len)
-        _, window_count = batches.find_segment(train_count, sequence_count - 1)
-        token_count = 1 + (window_count - train_count) * config.seq_len
-        margin = 1.01  # for the documents that the validation split also has
-        while source.is_partial and max(1, len(source.tail)) < token_count:
-            source = read_tail(source, component.name, config, math.ceil(margin * token_count), corpus.val)
-            margin *= 1.5
-        components.append(component._replace(corpus=source))
-    if not corpus.components:
-        return components[0].corpus
-    notes = dict.fromkeys([*corpus.notes, *(note for component in components for note in component.corpus.notes)])
-    return replace(corpus, components=tuple(components), notes=tuple(notes))
-
-
-def read_tail(source: Corpus, name: str, config: Config, token_count: int, val: np.ndarray) -> Corpus:
-    tokenizer_name = get_tokenizer_name(config)
-    limit = cache.FIRST_HUB_TOKENS + token_count
-    token_file = cache.tokenize_source(name, tokenizer_name, config.text_field, limit, revision=source.revision)
-    tail = token_file.tokens[cache.FIRST_HUB_TOKENS :]
-    end_of_text = get_tokenizer(tokenizer_name).end_of_text
-    key = hash_repr([validation.SPLIT_VERSION, token_file.metadata["hash"], hash_repr(val.tobytes(), 16)], 16)
-    write = partial(validation.remove_val_documents, tail, val, end_of_text, must_write=False)
-    result = cache.ensure_token_file(token_file.path.with_name(f"tail-{key}.bin"), tail.dtype, write)
-    tail = result.train if len(result.tokens) else tail
-    source = replace(source, is_partial=len(token_file.tokens) == limit)
-    tail, warnings = remove_val_spans(tail, val, key, name, "the run")
-    return replace(source, tail=tail, notes=(*source.notes, *warnings))
-
-
-def remove_val_spans(
-    train: np.ndarray, val: np.ndarray, key: str, train_name: str, val_name: str
-) -> tuple[np.ndarray, list[str]]:
-    """Apply the rules of validation.py for overlapping spans. `key` identifies both arrays, for the cache."""
-    write = partial(validation.remove_overlapping_spans, train, val, {"train": len(train), "warnings": []})
-    result = cache.ensure_token_file(cache.get_cache_directory() / f"spans-{key}.bin", train.dtype, write)
-    warnings = [f"{train_name}: {warning} of {val_name}" for warning in result.metadata["warnings"]]
-    if (overlap := result.metadata["overlap"]) >= validation.MIN_WARNING_FRACTION:
-        warnings.append(f"{overlap:.1%} of the validation spans of {val_name} occur in {train_name}")
-    return result.train if len(result.tokens) else train, warnings
+    is_known = all(parent.get("files") for parent in parents)
+    return [] if is_known else ["a parent run's split is unknown, so it may have trained on this validation text"]

@@ -2,15 +2,21 @@
 
 import codecs
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from config import UserError
-from data.files import get_format_suffix, open_binary, open_text
+from data import tables
+from data.tables import get_format_suffix, open_binary, open_text
 
-TextStream = Iterator[str | None]  # chunks of text, with None after each document
 CHUNK_SIZE = 2**18  # in characters; bounds the memory needed for a large document
+MAX_UNCUT_LENGTH = 2**14
+MEAN_PIECE_LENGTH = 2**13
+LINE_PATTERN = re.compile(r"[^\n]{0,255}+[\s\S]")  # up to 256 characters
+BOUNDARY_PATTERN = re.compile(r"(?<=\S\n)(?=\S)|(?<=\w)(?= \w)")  # every tokenizer splits there
 PROSE_SUFFIXES = (".txt", ".md")
 TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather")
 UNSUPPORTED_FORMATS = {
@@ -18,6 +24,12 @@ UNSUPPORTED_FORMATS = {
     r"\.(zip|tar|tgz|7z|rar|xz|lz4)": "is an unsupported archive: extract it",
     r"\.(pdf|docx?|odt|epub|xlsx?|pptx?)": "is not plain text: export its text",
 }
+
+
+class Piece(NamedTuple):
+    text: str
+    is_first: bool  # of its document
+    is_last: bool
 
 
 def get_skip_reason(path: Path, text_field: str, is_only_file: bool) -> str | None:
@@ -44,8 +56,6 @@ def inspect_content(path: Path, text_field: str, ctime_ns: int) -> str | None:
         raise UserError(f"{path} cannot be read ({error})") from None
     if get_format_suffix(path) not in TABLE_SUFFIXES:
         return None if is_utf8_text(prefix) else "is neither UTF-8 text nor a supported table format"
-    from data import tables
-
     mentions_field = re.search(rb"\b%b\b" % re.escape(text_field.encode()), prefix, re.IGNORECASE)
     if mentions_field and not tables.is_field_missing(path, text_field):
         return None
@@ -68,44 +78,53 @@ def is_table(path: Path, text_field: str) -> bool:
     return bool(re.match(rf'\{{(.*[,\s])?"{re.escape(text_field)}": ?"', first_line))
 
 
-def read_files(files: list[Path], text_field: str) -> TextStream:
-    for path in files:
-        try:
-            if is_table(path, text_field):
-                from data import tables
+def read_documents(path: Path, text_field: str, rows_are_lines: bool = False) -> Iterator[Piece]:
+    """Each document in pieces. Only a long one has several."""
+    try:
+        if not is_table(path, text_field):
+            yield from split_document(read_text(path))
+            return
+        rows = filter(None, tables.read_table(path, text_field))
+        for chunks in [rows] if rows_are_lines else ([row] for row in rows):
+            yield from split_document(chunks)
+    except UnicodeError:
+        raise UserError(f"{path} is not UTF-8 text: convert it, or remove it from --data") from None
+    except OSError as error:  # such as a truncated compressed file
+        raise UserError(f"{path} cannot be read ({error})") from None
 
-                yield from chunk_documents(tables.read_table(path, text_field))
-            else:
-                yield from read_text(path)
-        except UnicodeError:
-            raise UserError(f"{path} is not UTF-8 text: convert it to UTF-8, or remove it from --data") from None
-        except OSError as error:  # such as a truncated compressed file
-            raise UserError(f"{path} cannot be read ({error})") from None
 
-
-def read_text(path: Path) -> TextStream:
+def read_text(path: Path) -> Iterator[str]:
     with open_text(path) as file:
-        for chunk in align_chunks_to_words(iter(lambda: file.read(CHUNK_SIZE), "")):
-            if chunk and "\0" in chunk:  # NUL is valid UTF-8, but indicates UTF-16 or binary data
+        while chunk := file.read(CHUNK_SIZE):
+            if "\0" in chunk:  # NUL is valid UTF-8, but indicates UTF-16 or binary data
                 raise UnicodeError
             yield chunk
 
 
-def chunk_documents(documents: Iterable[str | None]) -> TextStream:
-    for text in filter(None, documents):
-        if len(text) <= CHUNK_SIZE:
-            yield from (text, None)
-        else:
-            yield from align_chunks_to_words(text[i : i + CHUNK_SIZE] for i in range(0, len(text), CHUNK_SIZE))
-
-
-def align_chunks_to_words(chunks: Iterable[str]) -> TextStream:
-    """Move one document's chunk boundaries to spaces between words, where tokenizers start a new token anyway."""
-    remainder = None
+def split_document(chunks: Iterable[str]) -> Iterator[Piece]:
+    """The pieces do not depend on the chunks, so a passage is cut alike in every file that has it."""
+    text = ""
+    is_first = True
     for chunk in chunks:
-        last_word = re.match(r"(?s).*\w(?= \w)", chunk)
-        boundary = last_word.end() if last_word else len(chunk)
-        yield (remainder or "") + chunk[:boundary]
-        remainder = chunk[boundary:]
-    if remainder is not None:
-        yield from (remainder, None)
+        text += chunk
+        if len(text) <= MAX_UNCUT_LENGTH and is_first:
+            continue
+        start = 0
+        while end := find_cut(text, start):
+            yield Piece(text[start:end], is_first, False)
+            start = end
+            is_first = False
+        text = text[start:]
+    if text:
+        yield Piece(text, is_first, True)
+
+
+def find_cut(text: str, start: int) -> int | None:
+    """The first token boundary after a line that its hash selects. None if that needs more text."""
+    for line in LINE_PATTERN.finditer(text, start):
+        is_selected = zlib.crc32(line[0].encode()) % MEAN_PIECE_LENGTH < len(line[0])
+        if is_selected or line.end() - start > CHUNK_SIZE:
+            limit = line.end() + MEAN_PIECE_LENGTH
+            boundary = BOUNDARY_PATTERN.search(text, line.end(), limit)
+            return boundary.end() if boundary else line.end() if limit <= len(text) else None
+    return None

@@ -1,4 +1,4 @@
-"""What --data refers to: local files, or a dataset on the Hugging Face hub."""
+"""What --data refers to: local files, a dataset on the Hugging Face hub, or a mixture of those."""
 
 import glob
 import mimetypes
@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from config import UserError
-from data.files import get_format_suffix
+from config import Config, UserError
 from data.readers import PROSE_SUFFIXES, TABLE_SUFFIXES, get_skip_reason
+from data.tables import get_format_suffix
 from support.formatting import format_bytes, format_count
 
 
@@ -22,14 +22,7 @@ class Dataset(NamedTuple):
     tokenizer: str
     rows_are_lines: bool = False  # the rows form one document
     validation: str | None = None  # the name of its validation split
-    is_streamed: bool = False  # read only as far as the run needs, because it may not fit on the disk
     token_count: float | None = None  # approximately, under a tokenizer of GPT-2's size or larger
-
-
-class FileSelection(NamedTuple):
-    files: list[Path]  # in reading order
-    root: Path
-    warnings: list[str]  # list the excluded files
 
 
 HUB = {
@@ -37,9 +30,7 @@ HUB = {
     "wikitext103": Dataset(
         "Salesforce/wikitext", "wikitext-103-raw-v1", "cl100k_base", True, "validation", token_count=1.2e8
     ),
-    "fineweb-edu": Dataset(
-        "HuggingFaceFW/fineweb-edu", "sample-10BT", "cl100k_base", is_streamed=True, token_count=1e10
-    ),
+    "fineweb-edu": Dataset("HuggingFaceFW/fineweb-edu", "sample-10BT", "cl100k_base", token_count=1e10),
 }
 
 # Excluded from --data builtin: third-party packages, tests and generated tables.
@@ -67,12 +58,46 @@ TRAIN_NAMES = r"train(ing)?"
 HELD_OUT_NAMES = r"val|valid|validation|dev|devtest|test(ing)?|eval|evaluation|h[eo]ld[-_ ]?out"
 
 
+def parse_mixture(data: str) -> dict[str, float]:
+    """Source → weight, normalized. Empty if `data` is one source: an existing path wins over this syntax."""
+    path = os.path.expanduser(data)
+    if "=" not in data or os.path.exists(path) or next(glob.iglob(path, recursive=True), None):
+        return {}
+    entries = re.findall(r"(.+?)=([^,=/]*)(?:,|$)", data, re.DOTALL)
+    if ",".join(map("=".join, entries)) != data.removesuffix(","):
+        example = "'web/=0.7,code/=0.3'"
+        raise UserError(f"--data {data}: no such path, and in a mixture each source needs a weight: {example}")
+    weights: dict[str, float] = {}
+    for source, text in entries:
+        match = re.fullmatch(r" *\+?((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d\d?)?) *(%?) *", text)
+        if not match:
+            raise UserError(f"--data {data}: the weight of {source} must be a number of 0 or more, not {text!r}")
+        if source.strip() in weights:
+            raise UserError(f"--data {data}: {source} is listed twice")
+        weights[source.strip()] = float(match[1]) / (100 if match[2] else 1)
+    total = sum(weights.values())
+    if total == 0:
+        raise UserError(f"--data {data}: every weight is 0")
+    return {source: float(f"{weight / total:.12g}") for source, weight in weights.items() if weight}
+
+
+def list_source_names(config: Config) -> list[str]:
+    return list(parse_mixture(config.data)) or [config.data]
+
+
+def get_tokenizer_name(config: Config) -> str:
+    if config.tokenizer:
+        return config.tokenizer
+    datasets = filter(None, map(get_hub_dataset, list_source_names(config)))
+    return next((dataset.tokenizer for dataset in datasets if dataset.tokenizer != "bytes"), "bytes")
+
+
 def get_hub_dataset(data: str) -> Dataset | None:
     """Resolve a key of HUB, hf:OWNER/NAME or hf:OWNER/NAME:SUBSET."""
     if not data.startswith("hf:"):
         return HUB.get(data)
     path, _, subset = data.removeprefix("hf:").partition(":")
-    return Dataset(path, subset or None, "bytes", is_streamed=True)
+    return Dataset(path, subset or None, "bytes")
 
 
 def get_known_token_count(data: str, tokenizer_name: str) -> float | None:
@@ -85,18 +110,8 @@ def is_local(data: str) -> bool:
     return data not in ("builtin", "recall") and not get_hub_dataset(data)
 
 
-def find_hub_error(path: str) -> str | None:
-    """Why the hub dataset `path` is unavailable, or None."""
-    from data import hub
-
-    try:
-        hub.fetch_revision(path)
-    except UserError as error:
-        return str(error)
-    return None
-
-
-def find_files(data: str, text_field: str = "text", flag: str = "--data") -> FileSelection:
+def find_files(data: str, text_field: str = "text", flag: str = "--data") -> tuple[list[Path], list[str]]:
+    """A local source's files in reading order, and warnings about those that are excluded."""
     root, candidates = list_candidates(data, flag)
     held_out = find_held_out_splits(root, candidates)
     generated = find_generated_files(candidates)
@@ -125,7 +140,7 @@ def find_files(data: str, text_field: str = "text", flag: str = "--data") -> Fil
         largest = max(skip_reasons, key=get_file_size)
         reason = skip_reasons[largest].split(":")[0]
         warnings.append(f"{data}: skipped {format_file_total(list(skip_reasons))}; {largest.name} {reason}")
-    return FileSelection(files, root, warnings)
+    return files, warnings
 
 
 def list_candidates(data: str, flag: str) -> tuple[Path, list[Path]]:
@@ -228,7 +243,7 @@ def contains_word(text: str, pattern: str) -> bool:
 
 
 def sort_by_path_hash(root: Path, files: Iterable[Path]) -> list[Path]:
-    """A deterministic shuffle, so that the last files, which become validation data, are a random sample."""
+    """A deterministic shuffle, so that a run which reads only the first files reads a random sample."""
     return sorted(files, key=lambda path: (zlib.crc32(os.fsencode(path.relative_to(root).as_posix())), path))
 
 

@@ -1,4 +1,4 @@
-"""The text column of a table: JSON, JSON Lines, CSV, TSV, Parquet or Arrow.
+"""Opening a file that may be compressed, and reading the text column of a table: JSON, JSON Lines, CSV, TSV, Parquet or Arrow.
 
 JSON and CSV use the standard library's parsers. Those in pyarrow limit a row to one block, accept an unclosed quote
 and turn a missing field into null.
@@ -11,14 +11,18 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from config import UserError
-from data.files import get_format_suffix, open_binary, open_text
 from support.formatting import MAX_TITLE_LINES, find_header
 
+COMPRESSION_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 Documents = Iterator[str | None]  # None for an empty cell
 PARQUET_BUFFER_SIZE = 2**20  # in bytes; without it, pyarrow loads the column of a whole row group
+LIST_MESSAGE = (
+    "the field {!r} holds lists, not text. To fine-tune on chat messages, export the model "
+    "and use TRL's SFTTrainer: see docs/export.md"
+)
 
 
 class MissingFieldError(UserError):
@@ -27,13 +31,30 @@ class MissingFieldError(UserError):
         super().__init__(f"{location}: no text in field {text_field!r} (fields: {field_names}); set --text-field")
 
 
+def get_format_suffix(path: Path) -> str:
+    """The lowercase suffix, ignoring compression: .jsonl for a.jsonl.gz."""
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSION_CODECS else path).suffix.lower()
+
+
+def open_binary(path: Path) -> Any:
+    if path.suffix.lower() not in COMPRESSION_CODECS:
+        return open(path, "rb")
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.input_stream(str(path), COMPRESSION_CODECS[path.suffix.lower()]))
+
+
+def open_text(path: Path) -> TextIO:
+    return io.TextIOWrapper(open_binary(path), encoding="utf-8-sig")
+
+
 def read_table(path: Path, text_field: str) -> Documents:
     suffix = get_format_suffix(path)
     if suffix in (".parquet", ".arrow", ".feather"):
         return read_columnar(path, text_field)
     if suffix in (".csv", ".tsv"):
         return read_csv(path, text_field)
-    return read_json(path, text_field) if suffix == ".json" else read_json_lines(path, text_field)
+    return read_json_rows(path, text_field) if suffix == ".json" else read_json_lines(path, text_field)
 
 
 def is_field_missing(path: Path, text_field: str) -> bool:
@@ -53,6 +74,8 @@ def extract_text(row: Any, text_field: str, location: str) -> str | None:
     text = row[text_field] if isinstance(row, dict) else row
     if text is None or text != text:  # pandas writes an empty cell as NaN
         return None
+    if isinstance(text, list):
+        raise UserError(f"{location}: {LIST_MESSAGE.format(text_field)}")
     if not isinstance(text, str):
         raise MissingFieldError(location, text_field, row if isinstance(row, dict) else [])
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
@@ -73,7 +96,7 @@ def read_json_lines(path: Path, text_field: str) -> Documents:
             yield extract_text(row, text_field, f"{path}, line {line_number}")
 
 
-def read_json(path: Path, text_field: str) -> Documents:
+def read_json_rows(path: Path, text_field: str) -> Documents:
     """A list of rows, an object that contains such a list, a single row, or JSON Lines as in C4."""
     with open_text(path) as file:
         lines = itertools.filterfalse(str.isspace, file)
@@ -157,6 +180,8 @@ def read_columnar(path: Path, text_field: str) -> Documents:
         with open_binary(path) as file:
             schema, batches = open_record_batches(file, get_format_suffix(path), text_field)
             column_types = {column.name: str(column.type) for column in schema}
+            if "list<" in column_types.get(text_field, ""):
+                raise UserError(f"{path}: {LIST_MESSAGE.format(text_field)}")
             if not re.match(r"(dictionary<values=)?(large_)?string", column_types.get(text_field, "")):
                 raise MissingFieldError(path, text_field, column_types)
             for batch in batches:

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from config import UserError
-from data.files import get_cache_directory
-from support.files import hash_repr, hold_lock, write_text
+from support.files import get_cache_directory, hash_repr, hold_lock, write_text
 
 # Hard-coded so that --dry-run works offline. GPT-NeoX's size is padded, as in Pythia.
 VOCAB_SIZES = {"bytes": 256, "gpt2-4k": 4096, "gpt2": 50257, "cl100k_base": 100277, "gpt-neox": 50304}

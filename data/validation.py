@@ -1,207 +1,161 @@
-"""Splitting tokens into training and validation data without leakage.
+"""Splitting a source's tokens into training and validation text.
 
-The validation split is the end of the source, or --val-data. Two passes follow. The first removes duplicate documents
-that would be in both splits. The second finds validation spans inside other training documents.
+A piece, which is a document or a part of a long one, is validation text if the hash of its content
+is a multiple of 20. So its side depends on no source, mixture, order or earlier run.
 """
 
-import hashlib
-import itertools
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import BinaryIO
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from batches import Corpus
-from data.cache import TokenFile, ensure_token_file, get_train_size
-from data.sources import format_file_total, format_paths
-from data.tokens import get_tokenizer, get_tokenizer_id, is_custom
-from support.files import hash_repr
-from support.formatting import format_count
+from config import Config, UserError
+from data import cache
+from data.cache import SourceFile
+from data.sources import get_hub_dataset
 
-SPLIT_VERSION = 2  # part of the cache key: increment it when the split or its metadata changes
-BLOCK_SIZE = 2**17  # tokens processed at a time
+VAL_PERIOD = 20
+MAX_IN_MEMORY_TOKENS = 2**24
 SPAN_LENGTH = 128  # in tokens; long enough that a match is not a coincidence
-MAX_OVERLAP = 0.1  # the fraction of validation spans tolerated as boilerplate, such as license headers
-MIN_WARNING_FRACTION = 0.01  # of overlapping spans, or of duplicate tokens
-MIN_PREFIX_LENGTH = 32  # a truncated document with fewer tokens may match another by coincidence
+MAX_MEASURED_TOKENS = 2**25  # of each split, when looking for shared spans
+BLOCK_SIZE = 2**17  # tokens hashed at a time
 
 
-def build_corpus(source: TokenFile, val_source: TokenFile | None, tokenizer_name: str) -> Corpus:
-    split = split_tokens(source, val_source, tokenizer_name)
-    metadata = split.metadata
-    notes = [
-        f"{token_file.metadata['data']}: read {format_file_total(token_file.selection.files)}"
-        for token_file in (source, val_source)
-        if token_file and token_file.selection
-    ]
-    if source.selection and len(source.selection.files) > 1 and not val_source:
-        # Map the validation split's first and last documents to the files that contain them.
-        first, last = np.searchsorted(np.cumsum(source.metadata["document_counts"]), metadata["val_documents"], "right")
-        names = format_paths(source.selection.root, source.selection.files[first : last + 1])
-        notes.append(f"the validation split is the last {len(split.val):,} tokens, from {names}")
+class TokenView:
+    """The concatenation of parts that stay on disk. `read_part(index, start, stop)` reads from one."""
 
-    warnings = [*source.warnings, *(val_source.warnings if val_source else ()), *metadata["warnings"]]
-    if 1 - metadata["distinct"] >= MIN_WARNING_FRACTION:
-        warnings.append(f"{1 - metadata['distinct']:.1%} of the training tokens are in duplicate documents")
-    if overlap := metadata["overlap"]:
-        message = f"{overlap:.1%} of {SPAN_LENGTH}-token validation spans occur in the training data"
-        message += ", so val_loss measures memorization" if overlap > MAX_OVERLAP else ""
-        (warnings if overlap >= MIN_WARNING_FRACTION else notes).append(message)
+    def __init__(self, lengths: Any, read_part: Callable[[int, int, int], np.ndarray], dtype: np.dtype):
+        self.offsets = np.append(0, np.cumsum(lengths, dtype=np.int64))
+        self.read_part = read_part
+        self.dtype = dtype
 
-    return Corpus(
-        split.train,
-        split.val,
-        metadata["hash"],
-        unique_fraction=metadata["distinct"],
-        notes=(*notes, *warnings),
-        warnings=tuple(warnings),
-        val_bytes_per_token=(
-            val_source.metadata.get("bytes_per_token") if val_source else source.metadata.get("val_bytes_per_token")
-        ),
-    )
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    def __getitem__(self, key: slice) -> np.ndarray:
+        start, stop, _ = key.indices(len(self))
+        parts = [np.empty(0, self.dtype)]
+        while start < stop:
+            index = int(self.offsets.searchsorted(start, "right")) - 1
+            offset, end = self.offsets[index : index + 2].tolist()
+            parts.append(self.read_part(index, start - offset, min(stop, end) - offset))
+            start = end
+        return np.concatenate(parts)
 
 
-def split_tokens(source: TokenFile, val_source: TokenFile | None, tokenizer_name: str) -> TokenFile:
-    def write_deduplicated(file: BinaryIO) -> dict:
-        end_of_text = get_tokenizer(tokenizer_name).end_of_text
-        if val_source:
-            train = source.train if "own_val" in source.metadata else source.tokens
-            return remove_val_documents(train, val_source.tokens, end_of_text, file)
-        return deduplicate_documents(source, end_of_text, file)
-
-    tokenizer_id = get_tokenizer_id(tokenizer_name)
-    val_hash = val_source.metadata["hash"] if val_source else None
-    key = hash_repr((SPLIT_VERSION, source.metadata["hash"], source.metadata["train"], val_hash, tokenizer_id), 16)
-    split = apply_cached_pass(source, f"documents-{key}", write_deduplicated)
-    split = apply_cached_pass(
-        split, f"spans-{key}", partial(remove_overlapping_spans, split.train, split.val, split.metadata)
-    )
-    if val_source or is_custom(tokenizer_name):  # then the tokens alone do not identify the data
-        split.metadata["hash"] = hash_repr((split.metadata["hash"], split.metadata["train"], tokenizer_id), 16)
-    return split
+def build_view(lengths: Any, read_part: Callable, dtype: np.dtype) -> Any:
+    view = TokenView(lengths, read_part, dtype)
+    return view[:] if len(view) <= MAX_IN_MEMORY_TOKENS else view
 
 
-def apply_cached_pass(source: TokenFile, name: str, write: Callable[[BinaryIO], dict]) -> TokenFile:
-    """A pass that changes no token writes an empty file, so that `source` is not copied."""
-    result = ensure_token_file(source.path.with_name(f"{name}.bin"), source.tokens.dtype, write)
-    if len(result.tokens):
-        return result
-    return TokenFile(source.path, source.tokens, result.metadata | {"hash": source.metadata["hash"]})
+def concatenate_tokens(parts: list) -> Any:
+    return build_view(list(map(len, parts)), lambda i, start, stop: parts[i][start:stop], parts[0].dtype)
 
 
-def deduplicate_documents(source: TokenFile, end_of_text: int, file: BinaryIO) -> dict:
-    """If a document is in both splits, keep only the first occurrence of every document and split again."""
-    offsets, first_indices = find_first_occurrences(source.tokens, end_of_text)
-    lengths = np.diff(offsets)
-    train_size = len(source.train)
-    is_duplicate = first_indices != np.arange(len(first_indices))
-    is_val = offsets[1:] > train_size
-    if (is_duplicate & is_val & (offsets[first_indices] < train_size)).any():
-        train_size = get_train_size(write_documents(file, source.tokens, offsets, ~is_duplicate))
-        is_val = ~is_duplicate & (np.cumsum(lengths * ~is_duplicate) > train_size)
-        count = format_count(int(is_duplicate.sum()), "duplicate document")
-        metadata: dict = {"distinct": 1.0, "warnings": [f"removed {count}, since some were in both splits"]}
-    else:
-        duplicate_fraction = lengths[is_duplicate & ~is_val].sum() / max(1, train_size)
-        metadata = {"distinct": float(1 - duplicate_fraction), "warnings": []}
-    val_documents = [int(is_val.argmax()), int(len(is_val) - 1 - is_val[::-1].argmax())]  # the first and last index
-    return metadata | {"train": train_size, "val_documents": val_documents}
+class Text(NamedTuple):
+    """Some files' tokens, and the index records of their pieces."""
+
+    tokens: Any
+    pieces: np.ndarray
+
+    def select_tokens(self, mask: np.ndarray) -> Any:
+        offsets = np.append(0, np.cumsum(self.pieces["token_count"], dtype=np.int64))
+        starts, ends = offsets[np.flatnonzero(np.diff(mask, prepend=False, append=False))].reshape(-1, 2).T
+        return build_view(
+            ends - starts, lambda i, start, stop: self.tokens[starts[i] + start : starts[i] + stop], self.tokens.dtype
+        )
+
+    def count_tokens(self, mask: Any = slice(None)) -> int:
+        return int(self.pieces["token_count"][mask].sum())
+
+    def measure_bytes_per_token(self, mask: Any = slice(None)) -> float:
+        return int(self.pieces["byte_count"][mask].sum()) / max(1, self.count_tokens(mask))
+
+    def get_first_occurrences(self) -> np.ndarray:
+        mask = np.zeros(len(self.pieces), bool)
+        mask[np.unique(self.pieces["hash"], return_index=True)[1]] = True
+        return mask
+
+    def cut_at(self, token_index: int) -> tuple["Text", int]:
+        """This text with a piece boundary at `token_index`, and the number of pieces before that."""
+        ends = np.cumsum(self.pieces["token_count"], dtype=np.int64)
+        index = int(ends.searchsorted(token_index))
+        token_count, byte_count, content_hash = self.pieces[index].tolist()
+        tail_count = int(ends[index]) - token_index
+        if tail_count == 0:
+            return self, index + 1
+        tail_bytes = byte_count * tail_count // token_count
+        pieces = np.insert(self.pieces, index + 1, (tail_count, tail_bytes, content_hash))
+        pieces[index] = token_count - tail_count, byte_count - tail_bytes, content_hash
+        return self._replace(pieces=pieces), index + 1
 
 
-def remove_val_documents(
-    train: np.ndarray, val: np.ndarray, end_of_text: int, file: BinaryIO, must_write: bool = True
-) -> dict:
-    offsets = find_document_offsets(train, end_of_text)
-    hashes = hash_documents(train, offsets)
-    keep_mask = ~np.isin(hashes, hash_documents(val, find_document_offsets(val, end_of_text)))
-    if keep_mask.all() and not must_write:
-        return {}
-    train_size = write_documents(file, train, offsets, keep_mask)
-    file.write(val.data)
-    unique_indices = np.unique(hashes[keep_mask], return_index=True)[1]
-    unique_fraction = np.diff(offsets)[keep_mask][unique_indices].sum() / max(1, train_size)
-    warning = f"removed {format_count(int((~keep_mask).sum()), 'training document')} that --val-data also contains"
-    return {"train": train_size, "distinct": float(unique_fraction), "warnings": [] if keep_mask.all() else [warning]}
+def read_files(config: Config, name: str, files: list[SourceFile], max_tokens: int | None = None) -> Text:
+    """Tokenize `files`, or with `max_tokens` only the first ones, doubling their number as needed."""
+    file_count = 1 if max_tokens else len(files)
+    while True:
+        indexes = cache.tokenize_files(config, name, files[:file_count])
+        lengths = [int(index["token_count"].sum()) for index in indexes]
+        if file_count >= len(files) or sum(lengths) >= (max_tokens or 0):
+            break
+        file_count *= 2
+    if sum(lengths) == 0 and not get_hub_dataset(name):
+        raise UserError(f"{name} is empty: it contains no text")
+    dtype = cache.get_token_dtype(config.tokenizer)
+    paths = [cache.get_entry_path(file, ".bin") for file in files[:file_count]]
+
+    def read_part(index: int, start: int, stop: int) -> np.ndarray:
+        return np.fromfile(paths[index], dtype, stop - start, offset=start * dtype.itemsize)
+
+    text = Text(build_view(lengths, read_part, dtype), np.concatenate(indexes))
+    if not max_tokens or max_tokens >= sum(lengths):
+        return text
+    text, piece_count = text.cut_at(max_tokens)
+    return text._replace(pieces=text.pieces[:piece_count])
 
 
-def find_first_occurrences(tokens: np.ndarray, end_of_text: int) -> tuple[np.ndarray, np.ndarray]:
-    """The document offsets, and for each document the index of the first identical one."""
-    offsets = find_document_offsets(tokens, end_of_text)
-    _, unique_indices, inverse = np.unique(hash_documents(tokens, offsets), return_index=True, return_inverse=True)
-    first_indices = unique_indices[inverse]
-    last_document = tokens[offsets[-2] :]
-    # If --max-tokens truncated the last document, it may be a prefix of an earlier one.
-    if last_document[-1] != end_of_text and len(last_document) >= MIN_PREFIX_LENGTH:
-        for index in np.flatnonzero(np.diff(offsets)[:-1] >= len(last_document)):
-            prefix = tokens[offsets[index] : offsets[index] + len(last_document)]
-            if prefix[-1] == last_document[-1] and np.array_equal(prefix, last_document):
-                first_indices[-1] = first_indices[index]
-                break
-    return offsets, first_indices
+def is_val_content(hashes: Any) -> Any:
+    return hashes % VAL_PERIOD == 0
 
 
-def find_document_offsets(tokens: np.ndarray, end_of_text: int) -> np.ndarray:
-    """Document i is tokens[offsets[i] : offsets[i + 1]]."""
-    ends = [np.flatnonzero(block == end_of_text) + start + 1 for start, block in iterate_blocks(tokens)]
-    return np.unique(np.concatenate([[0, len(tokens)], *ends]))
+def split_text(text: Text, seq_len: int, needs_val: bool) -> tuple[Text, np.ndarray, np.ndarray]:
+    """The text, and the masks of its training and its validation pieces.
 
-
-def hash_documents(tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    view = tokens.data
-    hashes = (hashlib.sha1(view[start:end]).digest()[:12] for start, end in itertools.pairwise(offsets))
-    return np.fromiter(hashes, "S12", len(offsets) - 1)
-
-
-def write_documents(file: BinaryIO, tokens: np.ndarray, offsets: np.ndarray, keep_mask: np.ndarray) -> int:
-    """Write the documents that `keep_mask` selects, and return their token count."""
-    range_bounds = np.flatnonzero(np.diff(keep_mask, prepend=False, append=False))
-    for start, end in offsets[range_bounds].reshape(-1, 2):
-        file.writelines(block.data for _, block in iterate_blocks(tokens[start:end]))
-    return int(np.diff(offsets)[keep_mask].sum())
-
-
-def iterate_blocks(tokens: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    for start in range(0, len(tokens), BLOCK_SIZE):
-        yield start, tokens[start : start + BLOCK_SIZE]
-
-
-def remove_overlapping_spans(train: np.ndarray, val: np.ndarray, metadata: dict, file: BinaryIO) -> dict:
-    """Handles partial duplicates, such as a book that is present both as one file and as chapters."""
-    overlap, is_leaked = measure_overlap(train, val)
-    # A match can extend two segments past the one where it starts, and unsampled text one segment before it.
-    keep_mask = np.convolve(is_leaked, np.ones(4, bool))[1 : len(is_leaked) + 1] == 0
-    if overlap <= MAX_OVERLAP or keep_mask.mean() < 0.5:
-        return metadata | {"overlap": overlap}
-    offsets = np.append(np.arange(len(keep_mask)) * SPAN_LENGTH, len(train))
-    train_size = write_documents(file, train, offsets, keep_mask)
-    file.write(val.data)
-    removed_count = len(train) - train_size
-    warning = f"removed {removed_count:,} training tokens that matched {overlap:.1%} of validation spans"
-    return metadata | {"train": train_size, "overlap": 0.0, "warnings": [*metadata["warnings"], warning]}
-
-
-def measure_overlap(train: np.ndarray, val: np.ndarray) -> tuple[float, np.ndarray]:
-    """The fraction of `val` spans found in `train`, and a mask of the `train` segments in which a match starts.
-
-    A segment has SPAN_LENGTH tokens.
+    If the content rule leaves a split without one window, the last tenth is held out.
     """
-    val_starts = range(0, len(val) + 1, BLOCK_SIZE)
+    is_val = is_val_content(text.pieces["hash"])
+    if text.count_tokens(~is_val) <= seq_len:
+        is_val[:] = False
+    if not needs_val or text.count_tokens(is_val & text.get_first_occurrences()) > seq_len:
+        return text, ~is_val, is_val & text.get_first_occurrences()
+
+    total = text.count_tokens()
+    cut_text, piece_count = text.cut_at(total - total // 10)
+    val_hashes = np.append(cut_text.pieces["hash"][piece_count:], text.pieces["hash"][is_val])
+    is_val = np.isin(text.pieces["hash"], val_hashes)
+    if text.count_tokens(is_val) <= total / 3:  # whole pieces, if they are short enough
+        return text, ~is_val, is_val & text.get_first_occurrences()
+    is_val = np.arange(len(cut_text.pieces)) >= piece_count
+    is_train = ~np.isin(cut_text.pieces["hash"], val_hashes)
+    if len(cut_text.pieces) > len(text.pieces):  # the beginning of the piece that was cut
+        is_train[piece_count - 1] = val_hashes.tolist().count(val_hashes[0]) == 1
+    return cut_text, is_train, is_val
+
+
+def measure_overlap(train: Any, val: Any) -> float:
+    """The fraction of the spans of `val` that occur in `train`, as near-duplicates and boilerplate do."""
+    val_starts = range(0, min(len(val), MAX_MEASURED_TOKENS) + 1, BLOCK_SIZE)
     val_hashes = np.concatenate([hash_spans(val, start)[::SPAN_LENGTH] for start in val_starts])
     bloom_filter = np.zeros(2**22, bool)  # indexed by a hash's top 22 bits
     bloom_filter[val_hashes >> 42] = True
-    is_found = np.zeros(len(val_hashes), bool)
-    is_leaked = np.zeros(len(train) // SPAN_LENGTH + 1, bool)
-    for start in range(0, len(train), BLOCK_SIZE):
+    candidates = [val_hashes[:0]]
+    for start in range(0, min(len(train), MAX_MEASURED_TOKENS), BLOCK_SIZE):
         hashes = hash_spans(train, start)
-        indices = np.flatnonzero(bloom_filter[hashes >> 42])
-        indices = indices[np.isin(hashes[indices], val_hashes)]
-        is_found |= np.isin(val_hashes, hashes[indices])
-        is_leaked[(start + indices) // SPAN_LENGTH] = True
-    return int(is_found.sum()) / max(1, len(is_found)), is_leaked
+        candidates.append(np.unique(hashes[bloom_filter[hashes >> 42]]))
+    return int(np.isin(val_hashes, np.concatenate(candidates)).sum()) / max(1, len(val_hashes))
 
 
-def hash_spans(tokens: np.ndarray, start: int) -> np.ndarray:
+def hash_spans(tokens: Any, start: int) -> np.ndarray:
     """The polynomial hash of the span at each of BLOCK_SIZE offsets from `start`, computed by doubling the length."""
     hashes = tokens[start : start + BLOCK_SIZE + SPAN_LENGTH - 1].astype(np.uint64)
     length = 1

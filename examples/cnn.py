@@ -31,7 +31,7 @@ from torch.optim import Optimizer
 import param
 import sweep
 from config import Config, UserError
-from data.sources import find_hub_error
+from data.hub import fetch_listing
 from optim import make_optimizers, set_lr
 from support import cli
 from sweeps.directory import Task, train_and_store
@@ -71,8 +71,7 @@ class Images(NamedTuple):
 @cache
 def load_images(source: str) -> Images:
     if source == "cifar100":
-        if error := find_hub_error(CIFAR_REPOSITORY):
-            raise UserError(f"{error}: pass --data DIRECTORY, with a subdirectory of images per class")
+        fetch_listing(CIFAR_REPOSITORY)  # without a network this fails at once, and `datasets` after minutes
         import datasets
 
         dataset = datasets.load_dataset(CIFAR_REPOSITORY, split="train")

@@ -30,7 +30,6 @@ from parallel import to_device
 from support import cli
 from sweeps.directory import Task, train_and_store
 from training.metrics import summarize_losses
-from training.run import load_run_corpus
 
 MODEL_NAMES = ("llama", "gpt2", "mamba2", "qwen3-next", "mixtral", "encoder")
 VOCAB_SIZE = 256
@@ -84,7 +83,7 @@ def compute_loss(model: nn.Module, batch: Tensor) -> Tensor:
 
 
 def train(config: Config, corpus: Corpus) -> dict:
-    corpus = data.read_tails(corpus, config)
+    corpus = data.read_for_run(corpus, config)
     torch.manual_seed(config.seed)
     model = build_external_model(config.arch, config.width, config.seq_len, config.depth, config.head_dim)
     param.initialise(model.to(config.device), config)
@@ -117,8 +116,8 @@ def fill_settings(config: Config) -> Config:
 TASK = Task(
     fill_settings=fill_settings,
     count_flops=lambda config: 6 * 12 * config.width**2 * config.depth * config.tokens_per_step * config.steps,
-    load_data=load_run_corpus,
-    train=partial(train_and_store, load_run_corpus, train),
+    load_data=data.open_corpus,
+    train=partial(train_and_store, data.open_corpus, train),
     defaults={"arch": ["llama"], "dtype": ["float32"], "tokenizer": ["bytes"]},
     script="examples/external_models.py",
 )

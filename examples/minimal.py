@@ -28,7 +28,7 @@ config = Config(
 )
 
 # Each byte of the text is a token, and 0 ends it. The last tenth is for validation.
-text = "".join(f"{n} squared is {n * n}.\n" for n in range(3000))
+text = "".join(f"{n} squared is {n * n}.\n" for n in range(600))
 tokens = np.frombuffer(text.encode() + b"\0", np.uint8)
 val_count = len(tokens) // 10
 corpus = Corpus(train=tokens[:-val_count], val=tokens[-val_count:])

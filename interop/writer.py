@@ -14,8 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from config import Config, UserError, get_settings
-from data.loading import list_source_names
-from data.sources import is_local
+from data.sources import is_local, list_source_names
 from data.tokens import get_tokenizer, is_custom
 from interop import hf_conversion
 from interop.hf_conversion import FULL_ATTENTION_FAMILIES

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ops import layout
+from ops import scan
 from ops.layout import TAPS, TILE, check_shapes, define_operator, has_kernel, pad, unpad, upcast_to_float32
 from ops.verify import LENGTH, make_input, matches_definition, run_once
 
@@ -43,13 +43,13 @@ def run_kernel(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 def run_forward(x: Tensor, weights: Tensor) -> list[Tensor]:
     y = torch.empty_like(x)
-    layout.import_scan_kernels(x).conv_forward(x, weights, y)
+    scan.import_kernels(x).conv_forward(x, weights, y)
     return [y]
 
 
 def run_backward(x: Tensor, weights: Tensor, dy: Tensor) -> list[Tensor]:
     dx = torch.empty_like(x)
-    dweights = layout.import_scan_kernels(x).conv_backward(x, weights, dy, dx)
+    dweights = scan.import_kernels(x).conv_backward(x, weights, dy, dx)
     return [dx, dweights]
 
 

@@ -30,17 +30,6 @@ def has_kernel(first: Tensor, *others: Tensor | None) -> bool:
     return is_supported_device and all(x is None or x.dtype in dtypes for x in (first, *others))
 
 
-def import_scan_kernels(x: Tensor) -> Any:
-    """The scan, conv and softmax kernels for x's device. Imported on use, because Triton is absent on most laptops."""
-    if x.is_cuda:
-        import scan as triton_kernels
-
-        return triton_kernels
-    from ops.cpu import scan as numba_kernels
-
-    return numba_kernels
-
-
 def check_shapes(reference: Tensor, shape: tuple[int, ...], **tensors: Tensor | None) -> None:
     """Raise unless each tensor has `shape` and is on the device of `reference`. The kernels check no bounds."""
     for name, x in tensors.items():

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ops import layout
+from ops import scan
 from ops.layout import TILE, check_shapes, has_kernel, upcast_to_float32
 
 IGNORE_INDEX = -100
@@ -99,7 +99,7 @@ def cross_entropy_(logits: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
 def softmax_(logits: Tensor) -> Tensor:
     """In-place softmax. Returns each row's logsumexp."""
     if has_kernel(logits):
-        return layout.import_scan_kernels(logits).softmax_(logits)
+        return scan.import_kernels(logits).softmax_(logits)
     logsumexp = upcast_to_float32(logits).logsumexp(1)
     logits.copy_(F.softmax(logits, 1))
     return logsumexp

@@ -1,12 +1,12 @@
 """Mamba's selective scan. Sequences are (batch, length, channels)."""
 
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ops import layout
 from ops.layout import (
     CHUNK,
     TILE,
@@ -99,7 +99,7 @@ def allocate_outputs(u: Tensor, dt: Tensor, z: Tensor | None, BC: Tensor, weight
 
 def run_forward(u: Tensor, dt: Tensor, z: Tensor | None, BC: Tensor, weights: Tensor, zoh: bool) -> list[Tensor]:
     y, states = allocate_outputs(u, dt, z, BC, weights, zoh)
-    layout.import_scan_kernels(u).scan_forward(u, dt, z, BC, weights, y, states, zoh)
+    import_kernels(u).scan_forward(u, dt, z, BC, weights, y, states, zoh)
     return [y, states]
 
 
@@ -107,8 +107,19 @@ def run_backward(
     u: Tensor, dt: Tensor, z: Tensor | None, BC: Tensor, weights: Tensor, zoh: bool, states: Tensor, dy: Tensor
 ) -> list[Tensor]:
     du, ddt, dz = empty_like_each(u, dt, z)
-    dBC, dweights = layout.import_scan_kernels(u).scan_backward(u, dt, z, BC, weights, states, dy, du, ddt, dz, zoh)
+    dBC, dweights = import_kernels(u).scan_backward(u, dt, z, BC, weights, states, dy, du, ddt, dz, zoh)
     return [du, ddt, dz, dBC, dweights]
 
 
 scan_op = define_operator("scan", run_forward, run_backward, allocate_outputs)
+
+
+def import_kernels(x: Tensor) -> Any:
+    """The scan, conv and softmax kernels for x's device. Imported on use, because Triton is absent on most laptops."""
+    if x.is_cuda:
+        import scan as triton_kernels
+
+        return triton_kernels
+    from ops.cpu import scan as numba_kernels
+
+    return numba_kernels

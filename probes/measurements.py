@@ -50,7 +50,7 @@ CAPTION = "α is the exponent in N_u of an RMS: 0 is width-invariant. Step 1 is 
 
 def measure_run(probe: str, window: list[int] | None, config: Config, corpus: Corpus) -> dict:
     config = resolve_config(config)
-    corpus = data.read_tails(corpus, config)
+    corpus = data.read_for_run(corpus, config)
     measures = measure_coords(config, corpus) if probe == "coords" else measure_updates(config, corpus, window)
     return {"status": "done", "measures": measures}
 

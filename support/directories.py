@@ -146,21 +146,23 @@ def find_run_mismatch(
     differences = [f"{name} {stored[name]} stored, {requested[name]} requested" for name in names]
     if stored["data"] != requested["data"]:
         is_same_name = record["data"] == config.data
-        data_change = describe_data_change(config, record.get("data_python"))
+        data_change = describe_data_change(config, record, record.get("data_python"))
         differences.append(data_change if is_same_name else f"data {record['data']} stored, {config.data} requested")
     if (record.get("origin") or {}).get("weights") != weights_hash:
         differences.append("it started from other weights")
     return f"{directory} holds another run ({'; '.join(differences)})" if differences else None
 
 
-def describe_data_change(config: Config, stored_python: str | None) -> str:
-    if config.data != "builtin":
-        return f"the text of --data {config.data} has changed"
-    stored_name = f"Python {stored_python}" if stored_python else "another Python"
-    return (
-        f"--data builtin was the standard library of {stored_name}, this is Python {platform.python_version()}, "
-        "and the earlier tokens are not in the cache"
-    )
+def describe_data_change(config: Config, record: dict, stored_python: str | None) -> str:
+    """`record` is a run's, or a manifest's entry for a text."""
+    change = f"the text of --data {config.data} has changed"
+    if stored_python not in (None, platform.python_version()):
+        change = (
+            f"builtin was the standard library of Python {stored_python}, this is Python {platform.python_version()}"
+        )
+    elif record["val_split"] == "content":
+        return change
+    return f"{change}, or its earlier tokens are not in the cache"
 
 
 def read_run_record(directory: Path) -> dict | None:
@@ -190,7 +192,8 @@ def write_record(directory: Path, config: Config, data_hash: str, source: dict, 
     metadata = {
         "version": formats.VERSION,
         "data_hash": data_hash,
-        "data_python": platform.python_version() if config.data == "builtin" else None,
+        "val_split": "content",
+        "data_python": platform.python_version() if "builtin" in config.data else None,
         "versions": {"python": platform.python_version(), "torch": importlib.metadata.version("torch")},
         "commit": get_git_commit(),
         "source": source,

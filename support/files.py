@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import platformdirs
 from filelock import FileLock, Timeout
 
 from config import UserError
@@ -93,3 +94,7 @@ def hold_lock(path: Path, wait: bool = True) -> Iterator[None]:
         ) from None
     with lock:
         yield
+
+
+def get_cache_directory() -> Path:
+    return Path(os.environ.get("NANOHYBRID_CACHE") or platformdirs.user_cache_dir("nanohybrid")).expanduser()

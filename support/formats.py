@@ -52,10 +52,8 @@ def upgrade_run_record(record: dict) -> dict:
         "weights": {record["data_hash"]: 1.0},
         "first_sequence": 0,
         "used_counts": {},
-        "revisions": {},
     }
-    # `stored_tokens`: that release may have read the text differently, so the run may need its cached tokens.
-    return defaults | upgrade_settings(upgrade_header(record)) | {"stored_tokens": True}
+    return defaults | upgrade_settings(upgrade_header(record)) | {"val_split": "position"}
 
 
 def upgrade_result(result: dict) -> dict:
@@ -82,7 +80,7 @@ def upgrade_manifest(record: dict) -> dict:
             hashes = [text["hash"] for text in texts if is_same_text_source(text, describe_text(config))]
             name = format_run_name(config, hashes[0] if hashes and not has_format_1_names(record) else None)
             manifest["runs"][name] = upgrade_settings(settings)
-    return manifest | {"texts": [text | {"stored_tokens": True} for text in texts]}
+    return manifest | {"texts": [text | {"val_split": "position"} for text in texts]}
 
 
 def has_format_1_names(manifest: dict) -> bool:
@@ -97,6 +95,7 @@ def recover_run(row: dict[str, str], result_keys: dict[str, str], candidates: li
     types = {field.name: parse_annotation(field.type)[0] for field in fields(Config)}
     record = {name: parse_cell(text, types[name]) for name, text in row.items() if name in SETTINGS}
     record["version"] = row.get("version") or UNVERSIONED_FORMATS[2 if "flops" in row else 1]
+    record["val_split"] = row.get("val_split", "position")
     columns = [column for column in result_keys if column in row]
     result = {result_keys[x]: parse_cell(row[x], str if x == "status" else float) for x in columns}
     for candidate in candidates:

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import data
 import train
 from config import LAYER_SETTINGS, Config, UserError, config_from_record, get_settings
 from support import formats
@@ -31,7 +32,7 @@ from training.hardware import select_device, select_dtype, use_threads
 from training.memory import MAX_CPU_ACTIVATION_BYTES, estimate_model_bytes, measure_sequence_bytes
 from training.model_checks import require_causal_model
 from training.resolve import fill_derived_settings
-from training.run import load_run_corpus, read_previous_record
+from training.run import read_previous_record
 
 TEXT_SETTINGS = ("data", "val_data", "tokenizer", "text_field", "max_tokens", "seq_len")
 
@@ -64,7 +65,7 @@ def build_language_model_task(keep_checkpoints: bool = False, origin: dict | Non
         fill_settings=fill_derived_settings,
         count_flops=lambda config: count_run_flops(fill_derived_settings(config)),
         estimate_memory=estimate_run_memory,
-        load_data=load_run_corpus,
+        load_data=data.open_corpus,
         train=partial(fine_tune, origin["run"]) if origin else train_from_scratch,
         origin=origin,
         check_models=require_causal_models,
@@ -134,7 +135,7 @@ class SweepDirectory:
         """Write the config.json of the run in `config.out`, unless it exists."""
         directory = Path(str(config.out))
         text = self.texts[get_text_key(config)]
-        extra = {"data_python": text.get("python"), "stored_tokens": text.get("stored_tokens", False)}
+        extra = {"data_python": text.get("python"), "val_split": text["val_split"]}
         extra |= {"origin": self.task.origin, "script": self.task.script}
         with suppress(LockBusyError), hold_lock(directory / ".lock", wait=False):
             if not (directory / "config.json").exists():
@@ -150,15 +151,18 @@ def find_text(manifest: dict | None, description: dict) -> dict:
     return next((text for text in texts if is_same_text_source(text, description)), {})
 
 
-def load_text(task: Task, config: Config, manifest: dict | None) -> dict:
+def load_text(task: Task, config: Config, manifest: dict | None, sweep_path: Path) -> dict:
     """Load the corpus of `config`, and describe it for the manifest."""
     stored = find_text(manifest, describe_text(config))
     record = None
-    if stored:  # in the form of a run's config.json
-        record = get_settings(config) | stored | {"data_hash": stored["hash"], "data_python": stored.get("python")}
+    if stored:  # in the form of a run's config.json, of which one may have the mixture's sources
+        records = (entry["config"] for entry in results.read_runs(sweep_path).values())
+        record = next((x for x in records if x.get("data_hash") == stored["hash"]), {})
+        record = record | get_settings(config) | {"data_hash": stored["hash"], "val_split": stored["val_split"]}
     corpus = task.load_data(config, record)
-    python = platform.python_version() if config.data == "builtin" else None
-    text = stored if stored.get("hash") == corpus.hash else describe_text(config) | {"python": python}
+    python = platform.python_version() if "builtin" in config.data else None
+    text = describe_text(config) | {"python": python, "val_split": "content"}
+    text = stored if stored.get("hash") == corpus.hash else text
     return text | {"hash": corpus.hash, "warnings": list(corpus.warnings)}
 
 
@@ -177,9 +181,10 @@ def open_sweep(
     """
     task.check_models(configs)
     manifest_name = f"{kind}.json"
-    stored_manifest = formats.read_record(Path(out).expanduser() / manifest_name) if out else None
+    out_path = Path(out or "").expanduser()
+    stored_manifest = formats.read_record(out_path / manifest_name) if out else None
     configs_by_text = {get_text_key(config): config for config in configs}
-    texts = {key: load_text(task, config, stored_manifest) for key, config in configs_by_text.items()}
+    texts = {key: load_text(task, config, stored_manifest, out_path) for key, config in configs_by_text.items()}
     weights_hash = task.origin["weights"] if task.origin else None
     new_manifest: dict = {"format": formats.FORMAT, "version": formats.VERSION, "texts": [], "weights": weights_hash}
     new_manifest["dtype"] = select_dtype(select_device(configs[0].device))  # one dtype, on whichever machine
@@ -200,7 +205,7 @@ def open_sweep(
         for key, text in texts.items():
             stored = find_text(manifest, text)
             if stored and stored["hash"] != text["hash"]:
-                return f"{path} holds other runs ({describe_data_change(configs_by_text[key], stored.get('python'))})"
+                return f"{path} holds other runs ({describe_data_change(configs_by_text[key], stored, stored.get('python'))})"
         if kind == "sweep":
             return None
         directory = build_directory(path, manifest)

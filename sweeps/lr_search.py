@@ -168,7 +168,7 @@ def find_corpus_error(corpus: Corpus, config: Config) -> str | None:
         )
     if config.val_tokens < MIN_VAL_TOKENS:
         return f"too few validation tokens to rank LRs: use --val-tokens {MIN_VAL_TOKENS}"
-    epochs = config.steps * config.tokens_per_step / data.count_unique_tokens(corpus, config).unique_token_count
+    epochs = config.steps * config.tokens_per_step / data.count_unique_tokens(corpus).unique_token_count
     if epochs > MAX_EPOCHS:
         return (
             f"too little text: the run would take {epochs:.3g} epochs, and the limit is {MAX_EPOCHS}. "

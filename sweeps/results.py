@@ -85,13 +85,13 @@ def build_rows(runs: dict[str, Entry]) -> list[dict]:
         if result["parameters"] and has_all_settings(record):  # as planned, so that a diverged run keeps its size
             result["tokens"] = record["steps"] * record["batch_size"] * record["seq_len"]
         result = {column: round(x, 6) if isinstance(x, float) else x for column, x in result.items()}
-        rows.append(settings | result | {"version": record.get("version"), "run": name})
+        rows.append(settings | result | {name: record.get(name) for name in ("val_split", "version")} | {"run": name})
 
     # A setting that only follows from the recipe gets no column.
     varied = [name for name in SETTINGS if name == "width" or len({row[name] for row in rows}) > 1]
     columns = [name for name in varied if name in non_default and name != "lr"] + ["lr"]
     rows.sort(key=lambda row: [row["recipe"] != "paper", *((row[name] is None, row[name]) for name in columns)])
-    return [{name: row[name] for name in (*columns, *RESULT_KEYS, "version", "run")} for row in rows]
+    return [{name: row[name] for name in (*columns, *RESULT_KEYS, "val_split", "version", "run")} for row in rows]
 
 
 def save_results(sweep: Path, runs: dict[str, Entry]) -> None:

@@ -12,9 +12,8 @@ import parallel
 import trainer
 from batches import Corpus
 from config import Config, UserError, get_settings
-from data.files import get_cache_directory
 from ops.rng import fork_rngs
-from support.files import hash_repr, read_json, write_json
+from support.files import get_cache_directory, hash_repr, read_json, write_json
 from support.identity import get_source_hashes
 from sweeps.budget_tuning import INITIAL_TOKENS_PER_PARAMETER, Shape, build_run, iterate_shapes
 from training import hardware

@@ -1,6 +1,5 @@
 """What tune.py prints: its plan, and its recommendation."""
 
-import math
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +7,6 @@ from pathlib import Path
 from analysis.extrapolate import Estimate
 from analysis.scaling_law import Law
 from config import Config
-from data import TokenCounts
 from support.formatting import format_table
 from sweeps import budget_tuning, proxy_tuning, report
 from sweeps.lr_search import round_lr
@@ -47,13 +45,6 @@ def format_budget_plan(plan: budget_tuning.Plan) -> list[str]:
         format_cost(runs, plan.proxy_flops * len(plan.candidates), run_flops),
         f"Your run has {run_flops:.3g} FLOPs. The later proxies' sizes will follow the earlier ones' results.",
     ]
-
-
-def describe_unknown_counts(token_counts: TokenCounts, config: Config) -> list[str]:
-    token_count = (
-        sum(weight for weight, size in token_counts.sources if size == math.inf) * config.steps * config.tokens_per_step
-    )
-    return [f"the hub has {token_count:.3g} tokens of this data, so that none is repeated"] if token_count else []
 
 
 def format_tuned_command(

@@ -16,7 +16,7 @@ import batches
 import trainer
 from config import EXECUTION_SETTINGS, Config, UserError, get_non_default_settings, get_settings
 from data import tokens
-from support import cli
+from support import cli, identity
 from training import hardware
 from training.resolve import resolve_config
 
@@ -31,6 +31,9 @@ if SHARED_DATA_DIRECTORY.exists():
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already use every core
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+# Tests resume in this process what a command started, so the modules that only pytest loads are treated as tools.
+identity.TOOL_MODULES += ["tests", "install", "examples"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

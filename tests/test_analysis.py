@@ -221,6 +221,7 @@ def test_fit_recovers_known_exponents(alpha, beta, gamma, B):
     assert result["predicted_lr"] == pytest.approx(2 ** (B * 64**-beta - 1), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_bootstrap_intervals_have_nominal_coverage(monkeypatch):
     monkeypatch.setattr(transfer_law, "BOOTSTRAP_SAMPLE_COUNT", 100)
     expected = {"alpha": 0.5, "beta": 0.7, "gamma": 0.1, "kappa": -0.8, "L_inf": 3}
@@ -333,9 +334,9 @@ def test_verdict_error_rates_with_one_noisy_seed(width_count, noise):
         ]
         for expected in ("transfer", "drift", "noise")
     }
-    assert labels["transfer"].count("transfers") >= 140 and labels["transfer"].count("drifts") <= 20
-    assert labels["drift"].count("drifts") >= 140 and labels["drift"].count("transfers") <= 20
-    assert labels["noise"].count("inconclusive") >= 180
+    assert labels["transfer"].count("transfers") >= 0.97 * 200 and labels["transfer"].count("drifts") <= 20
+    assert labels["drift"].count("drifts") >= 0.87 * 200 and labels["drift"].count("transfers") <= 20
+    assert labels["noise"].count("inconclusive") >= 0.91 * 200  # the rates in docs/transfer.md
 
 
 def test_offset_of_an_extra_seed_does_not_move_the_optimum():
@@ -557,9 +558,10 @@ def test_public_sweeps_are_read_unmodified():
 
 
 def test_predicted_lr_is_consistent_with_the_optima():
-    for result in get_summaries(ROOT / "results" / "widths", loss="loss"):
-        if set(result["optima"].values()) == {1}:
-            assert 0.3 < (result["fit"]["predicted_lr"] or 1) < 4
+    summaries = get_summaries(ROOT / "results" / "widths", loss="loss")
+    predictions = [x["fit"]["predicted_lr"] for x in summaries if set(x["optima"].values()) == {1}]
+    predictions = [lr for lr in predictions if lr is not None]
+    assert predictions and all(0.3 < lr < 4 for lr in predictions)
 
 
 def test_report_is_self_contained_and_never_overwrites_a_foreign_file(tmp_path):

@@ -25,6 +25,7 @@ def test_peers_compute_the_same_function():
     assert relative_error(causal_conv1d(*inputs), peers.torch_conv(*inputs).double()) < 1e-5
 
 
+@pytest.mark.slow
 def test_table_has_each_candidate_and_its_ratio():
     flags = "--device cpu --width 32 --batch-size 2 --seq-len 16".split()
     output = run_script("bench.py", "scan", "nanochat", "conv", *flags)

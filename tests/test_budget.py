@@ -22,7 +22,7 @@ from data import UNLIMITED_TOKENS, TokenCounts
 from model import BLOCKS
 from support import cli
 from support.directories import write_result
-from sweeps import budget_tuning, proxy_tuning, throughput
+from sweeps import budget_tuning, lr_search, throughput
 from sweeps.results import build_rows
 from sweeps.workers import WorkerPool
 from training import flops
@@ -31,6 +31,7 @@ from training.resolve import start_training
 from tune import tune
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{"arch": "".join(BLOCKS), "depth": len(BLOCKS), "head_dim": 8}, {"recipe": "fast", "mamba": 3, "tie": True}],
@@ -159,6 +160,7 @@ def compute_mock_loss(config):
     return loss * (1.03 if config.arch == "T" else 1) * (1 + 0.02 * math.log2(config.lr / 2) ** 2)
 
 
+@pytest.mark.slow
 def test_search_finds_the_best_run_of_a_known_law():
     configs = [Config(recipe="fast", arch=arch, tokenizer="gpt2", seq_len=2048) for arch in ("T", "MT")]
     plan = budget_tuning.plan_search(dict.fromkeys(configs, 1e19), 0.25, set(), UNLIMITED_TOKENS)
@@ -186,6 +188,7 @@ def parse_command(command):
     return train.parser.parse_flags(shlex.split(command)[2:])
 
 
+@pytest.mark.slow
 def test_tune_spends_the_flops_reports_ties_and_resumes(tmp_path, monkeypatch, capsys):
     trained = []
 
@@ -197,7 +200,7 @@ def test_tune_spends_the_flops_reports_ties_and_resumes(tmp_path, monkeypatch, c
     monkeypatch.setattr(WorkerPool, "run_in_worker", write_mock_result)
     options = dict(flops=2e13, arch=["MT", "TM"], seq_len=32, out=tmp_path, workers=1)
     result = tune(**options)
-    assert flops.count_run_flops(Config(**cli.get_settings(parse_command(result["command"])))) == pytest.approx(
+    assert flops.count_run_flops(Config(**cli.get_given_settings(parse_command(result["command"])))) == pytest.approx(
         2e13, rel=0.01
     )
     assert result["cost"] <= 0.2501 and not result["runners_up"][0]["is_distinguishable"]
@@ -206,6 +209,7 @@ def test_tune_spends_the_flops_reports_ties_and_resumes(tmp_path, monkeypatch, c
     assert tune(**options) == result and len(trained) == run_count
 
 
+@pytest.mark.slow
 def test_dry_run_needs_no_corpus_and_states_its_throughput(capsys):
     assert tune(dry_run=True, data="missing/", arch="MH", width=512, steps=9000) == {}
     assert tune(dry_run=True, data="fineweb-edu", gpu_hours=24, gpu="h100", arch="T", seq_len=4096) == {}
@@ -242,10 +246,13 @@ def test_sp_prediction_follows_the_width_despite_noisy_proxies():
         return {lr: 3 + 0.05 * math.log2(lr / best_lr) ** 2 for lr in (0.008, 0.016, 0.032, 0.064)}
 
     narrow, wider, target = (Config(scheme="sp", width=width, head_dim=16) for width in (48, 64, 256))
-    lr = proxy_tuning.predict_lr({narrow: build_curve(0.022), wider: build_curve(0.032)}, target)
+    search = lr_search.LRSearch(compute_val_losses=None)
+    search.curves = {narrow: build_curve(0.022), wider: build_curve(0.032)}
+    lr = search.predict_lr(target)
     assert 0.022 * 48 / 256 < lr.value < 1.1 * 0.032 * 64 / 256
 
 
+@pytest.mark.slow
 def test_tune_fine_tunes_every_proxy_from_the_parent(tmp_path):
     (tmp_path / "a.txt").write_text(make_squares_text(30000))
     parent = make_tiny_config(

@@ -2,31 +2,29 @@
 
 import csv
 import gzip
-import hashlib
 import io
 import json
 import math
 import os
 import re
-import sysconfig
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
 from conftest import make_squares_text, make_tiny_config
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import batches
 import data
 from batches import Corpus
 from config import UserError
-from data import cache, readers, recall, sources
-from support.files import hash_repr
+from data import cache, loading, readers, recall, sources, validation
 
 TEXT = "".join(f"Line {i}: naïve café, 你好.\n\n" for i in range(60))
 DOCUMENTS = [f'Story {i}: "naïve", he said;\n' + make_squares_text(3, 3 * i) for i in range(40)]
@@ -38,8 +36,10 @@ def load_corpus(path, **settings):
 
 
 def load_bytes(path, **settings):
-    corpus = load_corpus(path, **settings)
-    return bytes(corpus.train) + bytes(corpus.val)
+    """All the tokens of a source, in reading order."""
+    config = make_tiny_config(data=path, tokenizer="bytes", **settings)
+    files, _ = cache.list_files(config, config.data, "--data")
+    return bytes(validation.read_files(config, config.data, files).tokens[:])
 
 
 def load_documents(path, **settings):
@@ -88,7 +88,7 @@ def test_directory_reports_skipped_files(tmp_path):
     write_files(tmp_path, {"shard.jsonl.gz": gzip.compress(to_json_lines(DOCUMENTS).encode())})
     assert sorted(load_documents(tmp_path)) == sorted([*DOCUMENTS, *texts.values()])
     corpus = load_corpus(tmp_path)
-    assert "read 4 files" in corpus.notes[0]
+    assert "4 files" in corpus.notes[0]
     assert "skipped 2 files (100.0 kB); logo.png" in corpus.warnings[0] and corpus.warnings[0] in corpus.notes
 
     write_files(tmp_path, {"the rest.7z": bytes(50_000)})
@@ -118,10 +118,10 @@ def test_held_out_splits_are_excluded_and_listed(tmp_path, train_names, held_out
     for name in train_names:
         if name.endswith(".jsonl"):
             write_files(tmp_path, {name: to_json_lines(DOCUMENTS)})
-    selection = sources.find_files(str(tmp_path))
-    assert set(selection.files) == {tmp_path / name for name in train_names}
-    assert len(selection.warnings) == bool(held_out_names)
-    assert all(name.split("/")[0] in selection.warnings[0] for name in held_out_names)
+    files, warnings = sources.find_files(str(tmp_path))
+    assert set(files) == {tmp_path / name for name in train_names}
+    assert len(warnings) == bool(held_out_names)
+    assert all(name.split("/")[0] in warnings[0] for name in held_out_names)
 
 
 def test_saved_dataset_directory_yields_train_split_once(tmp_path):
@@ -151,7 +151,7 @@ def test_symlink_name_determines_format(tmp_path):
 
 
 def test_builtin_is_standard_library_without_tests():
-    names = {path.name for path in sources.find_files("builtin").files}
+    names = {path.name for path in sources.find_files("builtin")[0]}
     assert "argparse.py" in names and not {"test_os.py", "cp1252.py", "topics.py"} & names
     assert 7e6 < len(load_corpus("builtin").train) < 16e6
 
@@ -196,8 +196,7 @@ def test_table_yields_one_document_per_row(tmp_path, name, compression_suffix):
 )
 def test_csv_quotes_and_delimiters_in_text(tmp_path, name, content, expected):
     write_files(tmp_path, {name: content})
-    chunks = list(readers.read_files([tmp_path / name], "text"))
-    assert chunks[::2] == expected and not any(chunks[1::2])
+    assert [piece.text for piece in readers.read_documents(tmp_path / name, "text")] == expected
 
 
 def test_text_field_selects_column_and_empty_rows_are_dropped(tmp_path):
@@ -218,6 +217,8 @@ def test_text_field_selects_column_and_empty_rows_are_dropped(tmp_path):
         ("a.txt", "", "is empty"),
         ("a.txt", "a few words", "too short"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "a.jsonl, line 2"),
+        ("a.jsonl", '{"text": [{"role": "user"}]}', "line 1: the field 'text' holds lists.*TRL"),
+        ("a.parquet", to_arrow(texts=[["a"]]), "holds lists.*TRL"),
         ("a.jsonl", '{"text": 5}', "line 1: no text"),
         ("a.jsonl", '{"text": "a"}\n{"text": "\\ud83d"}', "line 2: the text has a lone surrogate"),
         ("a.json", '[{"text": "a"},', "not valid JSON"),
@@ -246,7 +247,7 @@ def test_parquet_memory_is_independent_of_row_group_size(tmp_path):
     tracemalloc.start()
     peak_bytes = max(
         pyarrow.total_allocated_bytes() - baseline + tracemalloc.get_traced_memory()[0]
-        for _ in readers.read_files([path], "text")
+        for _ in readers.read_documents(path, "text")
     )
     tracemalloc.stop()
     assert peak_bytes < 10e6
@@ -260,7 +261,7 @@ def test_stale_or_truncated_token_file_is_rebuilt(tmp_path, monkeypatch):
     path = tmp_path / "a.txt"
     path.write_text("a" * 999)
     assert load_documents(path) == ["a" * 999]
-    (token_path,) = (tmp_path / "cache").glob("bytes-*.bin")
+    (token_path,) = (tmp_path / "cache").glob("tokens/*.bin")
     token_path.write_bytes(b"x" * 500)
     assert load_documents(path) == ["a" * 999]
     stat = path.stat()
@@ -274,12 +275,13 @@ def test_concurrent_loaders_tokenize_once(tmp_path, monkeypatch):
     write_files(tmp_path, {"a.txt": TEXT})
     calls = []
 
-    def read_files_slowly(*arguments):
+    def read_slowly(*arguments, read_documents=readers.read_documents):
         calls.append(arguments)
         time.sleep(0.2)
-        yield from readers.read_files(*arguments)
+        yield from read_documents(*arguments)
 
-    monkeypatch.setattr(cache, "read_files", read_files_slowly)
+    monkeypatch.setenv("NANOHYBRID_CACHE", str(tmp_path / ".cache"))
+    monkeypatch.setattr(readers, "read_documents", read_slowly)
     with ThreadPoolExecutor(4) as pool:
         hashes = set(pool.map(lambda _: load_corpus(tmp_path).hash, range(4)))
     assert len(hashes) == len(calls) == 1
@@ -287,7 +289,9 @@ def test_concurrent_loaders_tokenize_once(tmp_path, monkeypatch):
 
 def test_memory_is_independent_of_text_size(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
-    write_files(tmp_path, {"a.txt": "word " * 5_000_000})
+    write_files(tmp_path, {"a.txt": make_squares_text(800_000)})
+    monkeypatch.setattr(validation, "MAX_IN_MEMORY_TOKENS", 1000)
+    monkeypatch.setattr(validation, "MAX_MEASURED_TOKENS", 10**6)
     tracemalloc.start()
     load_corpus(tmp_path)
     peak_bytes = tracemalloc.get_traced_memory()[1]
@@ -301,19 +305,6 @@ def test_max_tokens_warns_only_if_reached(tmp_path):
     assert load_corpus(tmp_path, max_tokens=10**6).warnings == ()
 
 
-# Stored runs
-
-
-def write_released_token_file(config, reader_version, files, tokens):
-    """Write a token file as releases 0.1.0 and 0.2.0 did, and return its hash."""
-    stats = [(str(path), path.stat().st_size, path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in files]
-    key = hash_repr((reader_version, None, stats, "bytes", config.max_tokens, "text"), 16)
-    data_hash = hash_repr(tokens, 16)
-    metadata = {"data": config.data, "tokens": len(tokens), "train": len(tokens) - len(tokens) // 10, "hash": data_hash}
-    write_files(cache.get_cache_directory(), {f"bytes-{key}.bin": tokens, f"bytes-{key}.json": json.dumps(metadata)})
-    return data_hash
-
-
 def test_csv_title_rows_are_skipped_but_a_value_is_not_a_header(tmp_path):
     rows = "".join(f"{index};text;{line}\n" for index, line in enumerate(TEXT.splitlines()))
     write_files(tmp_path, {"titled.csv": f"Export;;\n\nid;type;Text\n{rows}", "other.csv": f"id;type;body\n{rows}"})
@@ -322,109 +313,158 @@ def test_csv_title_rows_are_skipped_but_a_value_is_not_a_header(tmp_path):
         load_documents(tmp_path / "other.csv")
 
 
-@pytest.mark.parametrize("reader_version, names", [(1, ["test.txt", "train.txt"]), (2, ["train.txt", "eval.csv"])])
-def test_stored_corpus_loads_until_source_changes(tmp_path, reader_version, names):
-    write_files(tmp_path, {name: f"A title\ntext\n{name}" + TEXT * (name == "train.txt") for name in names})
-    config = make_tiny_config(data=tmp_path)
-    files = sources.sort_by_path_hash(tmp_path, tmp_path.iterdir())
-    tokens = make_squares_text(90 + reader_version).encode() + b"\0"
-    data_hash = write_released_token_file(config, reader_version, files, tokens)
-
-    corpus = data.load_stored_corpus(config, data_hash)
-    assert bytes(corpus.train) + bytes(corpus.val) == tokens and corpus.hash == data_hash
-    assert "the stored run" in corpus.notes[-1]
-    assert load_documents(tmp_path) == ["A title\ntext\ntrain.txt" + TEXT]
-    assert data.load_stored_corpus(config, "another hash") is None
-    write_files(tmp_path, {"train.txt": TEXT})
-    assert data.load_stored_corpus(config, data_hash) is None
-
-
-def test_new_run_ignores_released_token_file_of_same_files(tmp_path):
-    write_files(tmp_path, {"a.tsv": to_csv("\t")})
-    write_released_token_file(make_tiny_config(data=tmp_path), 2, [tmp_path / "a.tsv"], b"misread " * 99)
-    assert load_documents(tmp_path) == DOCUMENTS
-
-
-def test_stored_corpus_is_rebuilt_for_format_1(tmp_path):
-    write_files(tmp_path, {"a.jsonl": to_json_lines(DOCUMENTS * 2), "ignored.py": "pass"})
-    tokens = "".join(text + "\0" for text in DOCUMENTS * 2).encode()
-    corpus = data.load_stored_corpus(make_tiny_config(data=tmp_path), hashlib.sha256(tokens).hexdigest()[:16])
-    assert bytes(corpus.train) + bytes(corpus.val) == tokens
-
-
-def test_stored_builtin_corpus_survives_python_upgrade(tmp_path, monkeypatch):
+def test_only_new_files_are_tokenized_and_an_error_keeps_the_finished_ones(tmp_path, monkeypatch):
     monkeypatch.setenv("NANOHYBRID_CACHE", str(tmp_path / "cache"))
-    write_files(tmp_path, {"old/os.py": make_squares_text(99), "new/os.py": make_squares_text(99, 1)})
-    monkeypatch.setattr(sysconfig, "get_path", lambda name: tmp_path / "old")
-    stored = load_corpus("builtin")
-    truncated = load_corpus("builtin", max_tokens=999)
-    monkeypatch.setattr(sysconfig, "get_path", lambda name: tmp_path / "new")
-    assert load_corpus("builtin").hash != stored.hash
-    assert bytes(data.load_stored_corpus(make_tiny_config(), stored.hash).train) == bytes(stored.train)
-    assert data.load_stored_corpus(make_tiny_config(max_tokens=999), truncated.hash).hash == truncated.hash
-    assert data.load_stored_corpus(make_tiny_config(), truncated.hash) is None
-    assert data.load_stored_corpus(make_tiny_config(max_tokens=999), stored.hash) is None
+    write_files(tmp_path / "a", {f"{i}.txt": text for i, text in enumerate(DOCUMENTS)})
+    last_file = sources.find_files(str(tmp_path / "a"))[0][-1]
+    last_file.write_bytes(b"\xff")
+    with pytest.raises(UserError, match="not UTF-8"):
+        load_corpus(tmp_path / "a")
+    last_file.write_text("repaired")
+    spy = Mock(wraps=readers.read_documents)
+    monkeypatch.setattr(readers, "read_documents", spy)
+    corpus = load_corpus(tmp_path / "a")
+    assert load_corpus((tmp_path / "a").rename(tmp_path / "moved")).hash == corpus.hash
+    assert spy.call_count == 1
+    assert sum(x.stat().st_size for x in tmp_path.glob("cache/**/*.bin")) == len(load_bytes(tmp_path / "moved"))
+
+
+@given(st.integers(1, 40_000), st.sampled_from([" ", "\n", ""]), st.integers(0, 999))
+def test_cuts_depend_only_on_the_content(chunk_size, separator, start):
+    text = make_squares_text(5000).replace("\n", separator)
+    chunk_size = max(chunk_size, 500)
+    pieces = list(readers.split_document(text[i : i + chunk_size] for i in range(0, len(text), chunk_size)))
+    assert pieces == list(readers.split_document([text])) and "".join(x.text for x in pieces) == text
+    assert [x.is_last for x in pieces] == [x.is_first for x in pieces][::-1] == [False] * (len(pieces) - 1) + [True]
+    if separator == "\n":
+        later_pieces = list(readers.split_document([text[start:]]))
+        assert len(pieces) > 8 and later_pieces[-6:] == pieces[-6:]
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=8), st.integers(0, 60), st.integers(0, 60))
+def test_token_view_slices_like_the_concatenation(lengths, start, stop):
+    parts = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
+    view = validation.TokenView(lengths, lambda i, start, stop: parts[i][start:stop], parts[0].dtype)
+    assert view[start:stop].tolist() == list(range(sum(lengths)))[start:stop]
+
+
+def test_large_directory_is_read_as_far_as_the_run_needs(tmp_path, monkeypatch):
+    monkeypatch.setenv("NANOHYBRID_CACHE", str(tmp_path / ".cache"))
+    monkeypatch.setitem(loading.MIN_GROUP_SIZES, "local", (2, 1))
+    monkeypatch.setattr(validation, "MAX_IN_MEMORY_TOKENS", 100)
+    write_files(tmp_path, {f"{i}.jsonl": to_json_lines(make_documents(100 * i, 100)) for i in range(20)})
+
+    def load_run(steps):
+        config = make_tiny_config(data=tmp_path, steps=steps)
+        corpus = data.load_corpus(config)
+        windows = [bytes(row) for step in range(steps) for row in batches.get_train_batch(corpus, config, step)]
+        return corpus.hash, windows, len(list(tmp_path.glob(".cache/tokens/*.bin"))), data.count_epochs(corpus, config)
+
+    short, long, whole = map(load_run, (9, 200, 900))
+    assert short[0] == long[0] == whole[0] and whole[1][: len(long[1])] == long[1]
+    assert len(set(long[1])) == len(long[1]) and (short[2], long[2], whole[2]) == (2, 10, 20)
+    assert whole[3] == pytest.approx(900 * 6 * 32 / (0.95 * 2000 * 48), rel=0.05)
+    sources.find_files(str(tmp_path))[0][-1].write_text(to_json_lines(make_documents(5000, 100)))
+    assert load_corpus(tmp_path).hash != short[0]
 
 
 # The validation split
 
 
-@given(
-    st.lists(st.integers(0, 39), max_size=120),
-    st.one_of(st.none(), st.integers(2500, 9000)),
-    st.randoms(use_true_random=False),
-)
-def test_duplicates_do_not_leak_and_count_as_epochs(tmp_path_factory, duplicate_indices, max_tokens, random):
-    texts = DOCUMENTS + [DOCUMENTS[i] for i in duplicate_indices]
-    random.shuffle(texts)
-    path = tmp_path_factory.mktemp("duplicates") / "a.jsonl"
-    path.write_text(to_json_lines(texts))
-    config = make_tiny_config(data=path, seq_len=4, max_tokens=max_tokens)
-    corpus = data.load_corpus(config)
-    train_bytes = bytes(corpus.train)
-    val_documents = [text for text in bytes(corpus.val).split(b"\0") if text.startswith(b"Story") and len(text) >= 32]
-    assert not any(text in train_bytes for text in val_documents)
-    unique_token_count = len(b"\0".join(set(train_bytes.split(b"\0"))))
-    assert data.count_epochs(corpus, config) == pytest.approx(12 * 6 * 4 / unique_token_count, rel=0.01)
-    if not max_tokens:
-        assert set(load_documents(path, seq_len=4)) == set(DOCUMENTS)
-        assert any("duplicate" in warning for warning in corpus.warnings) == bool(duplicate_indices)
+def make_documents(start, count):
+    return [f"<{i:05}> is the number of this document, [{i:05}]" for i in range(start, start + count)]
+
+
+def list_documents(tokens):
+    return re.findall(r"<\d+>[^\0]*\]", bytes(tokens[:]).decode())
+
+
+DOCUMENT_RANGES = st.tuples(st.integers(0, 300), st.sampled_from([12, 30, 200]), st.sampled_from([1, 3]))
+RUNS = st.tuples(st.sets(st.integers(0, 3), min_size=1, max_size=3), st.sampled_from([None, None, None, 0]))
+
+
+@settings(max_examples=100)
+@given(st.lists(DOCUMENT_RANGES, min_size=4, max_size=4, unique=True), st.lists(RUNS, min_size=1, max_size=4))
+def test_no_validation_document_is_trained_on_by_a_run_or_its_parents(tmp_path_factory, ranges, chain):
+    directory = tmp_path_factory.mktemp("overlapping")
+    for index, (start, count, stride) in enumerate(ranges):
+        documents = make_documents(start, count * stride)[::stride]
+        write_files(directory, {f"{index}.jsonl": to_json_lines(documents + documents[:3])})
+    trained = set()
+    parent_hashes = []
+    for indices, val_index in chain:
+        mixture = ",".join(f"{directory}/{index}.jsonl=1" for index in indices)
+        val_data = None if val_index is None else directory / f"{val_index}.jsonl"
+        config = make_tiny_config(data=mixture, val_data=val_data, seq_len=8, tokenizer="bytes")
+        try:
+            corpus = data.load_corpus(config)
+            loading.require_unseen_validation(config, corpus.hash, parent_hashes)
+        except UserError as error:  # only where the content rule does not apply
+            assert val_data or any(ranges[index][1] < 200 for run, _ in chain for index in run), error
+            continue
+        trained |= {x for component in corpus.components for x in list_documents(component.corpus.train)}
+        validated = {x for component in corpus.components for x in list_documents(component.corpus.val)}
+        assert validated and trained and not validated & trained
+        parent_hashes.append(corpus.hash)
+
+
+def test_directory_of_two_corpora_is_validated_in_proportion(tmp_path):
+    write_files(
+        tmp_path,
+        {"a.jsonl": to_json_lines(make_documents(0, 6000)), "b.jsonl": to_json_lines(make_documents(10000, 2000))},
+    )
+    documents = list_documents(load_corpus(tmp_path).val)
+    assert len(documents) == pytest.approx(400, rel=0.15)
+    assert sum(x < "<1" for x in documents) / len(documents) == pytest.approx(0.75, abs=0.06)
+
+
+def test_duplicates_count_as_epochs(tmp_path):
+    write_files(tmp_path, {"a.jsonl": to_json_lines(make_documents(0, 500) * 2)})
+    corpus = load_corpus(tmp_path)
+    assert data.count_epochs(corpus, make_tiny_config()) == pytest.approx(12 * 6 * 32 / (len(corpus.train) / 2))
+    assert "50.0% of the tokens are in duplicate documents" in corpus.warnings[0]
+
+
+@given(st.integers(0, 9999))
+def test_one_short_document_of_any_hash_holds_out_its_last_tenth(tmp_path_factory, start):
+    path = tmp_path_factory.mktemp("short") / "a.txt"
+    path.write_text(make_squares_text(100, start))
+    tokens = path.read_bytes() + b"\0"
+    corpus = load_corpus(path)
+    assert (bytes(corpus.train) + bytes(corpus.val), len(corpus.val)) == (tokens, len(tokens) // 10)
+    assert "too small to be split by content" in corpus.notes[1]
 
 
 def test_val_data_is_removed_from_training(tmp_path):
     write_files(tmp_path, {"a.parquet": to_arrow(texts=DOCUMENTS[:35]), "b/a.parquet": to_arrow(texts=DOCUMENTS[30:])})
     corpus = load_corpus(tmp_path, val_data=tmp_path / "b")
-    assert bytes(corpus.train).decode().split("\0")[:-1] == DOCUMENTS[:30]
+    trained = set(bytes(corpus.train).decode().split("\0")[:-1])
+    assert trained <= set(DOCUMENTS[:30]) and len(trained) > 24
     assert bytes(corpus.val).decode().split("\0")[:-1] == DOCUMENTS[30:]
 
 
-@pytest.mark.parametrize("duplicate_count", [0, 20])
-def test_notes_name_the_validation_files(tmp_path, duplicate_count):
-    for i in range(12):
-        texts = [f"{text} <{i}.jsonl>" for text in DOCUMENTS[:5]] + DOCUMENTS[:duplicate_count]
-        write_files(tmp_path, {f"{i}.jsonl": to_json_lines(texts)})
-    corpus = load_corpus(tmp_path)
-    assert set(re.findall(r"\d+\.jsonl", corpus.notes[1])) == set(re.findall(r"\d+\.jsonl", bytes(corpus.val).decode()))
-
-
-def test_small_overlap_is_measured_and_reported(tmp_path):
+def test_overlap_of_near_duplicates_is_measured_and_reported(tmp_path):
     val_text = bytes(np.random.default_rng(0).integers(97, 123, 100 * 128, np.uint8))
-    write_files(tmp_path, {"a.txt": make_squares_text().encode() + val_text[: 9 * 128], "b.txt": val_text})
-    corpus = load_corpus(tmp_path / "a.txt", val_data=tmp_path / "b.txt")
-    assert corpus.warnings == ("9.0% of 128-token validation spans occur in the training data",)
+    write_files(tmp_path, {"a.txt": make_squares_text(99).encode() + val_text[: 9 * 128], "b.txt": val_text})
+    (warning,) = load_corpus(tmp_path / "a.txt", val_data=tmp_path / "b.txt").warnings
+    assert warning.endswith(": 9.0% of 128-token validation spans occur in the training data")
 
 
-def test_large_overlap_is_removed_from_training(tmp_path):
-    write_files(tmp_path, {f"chapter {i}.txt": make_squares_text(500, 500 * i) for i in range(4)})
-    write_files(tmp_path, {"book.txt": make_squares_text(2000)})
+def test_book_and_its_chapters_hold_out_the_same_passages(tmp_path):
+    write_files(tmp_path, {f"chapter {i}.txt": make_squares_text(10_000, 10_000 * i) for i in range(4)})
+    write_files(tmp_path, {"book.txt": make_squares_text(40_000)})
     corpus = load_corpus(tmp_path)
-    assert not any(b"\n" + line in bytes(corpus.train) for line in bytes(corpus.val).splitlines()[1:-1])
-    assert len(corpus.train) > 7.5 * len(corpus.val) and "removed" in corpus.warnings[-1]
+    val_numbers, train_numbers = (
+        set(map(int, re.findall(rb"(?m)^\d+(?= squared is \d+\.)", bytes(x)))) for x in (corpus.val, corpus.train)
+    )
+    assert len(val_numbers - train_numbers) > 1500
+    # Only the first and the last piece of a chapter are cut differently in the book.
+    assert all(min(x % 10_000, -x % 10_000) < 1000 for x in val_numbers & train_numbers)
 
 
 def test_periodic_text_warns_of_memorization(tmp_path):
-    write_files(tmp_path, {"a.txt": make_squares_text(20) * 99})
-    assert re.match("100.0% .* measures memorization", load_corpus(tmp_path).warnings[-1])
+    write_files(tmp_path, {"a.txt": make_squares_text(20) * 30})
+    assert re.search("100.0% .* measures memorization", load_corpus(tmp_path).warnings[-1])
 
 
 # Batches

@@ -33,6 +33,8 @@ CONFIGS = {
     "resumed": make_tiny_config(arch="MT", steps=24, eval_every=5),
 }
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def two_rank_directory(tmp_path_factory):

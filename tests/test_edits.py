@@ -63,7 +63,7 @@ EDITS = {
     "late LR factor": [("optim.py", "(group, config, step)", "(group, config, step) * (0.1 if step > 20 else 1)")],
     "scheme": [("param.py", "embedding_init=1,", "embedding_init=0.5,")],
     "validation": [("trainer.py", "(loss).item()", "(loss).item() / 0.69")],
-    "training set": [("data/loading.py", "    require_windows(corpus, config.data", "    corpus = replace(corpus, train=corpus.train[:500])\n    require_windows(corpus, config.data")],  # noqa: E501
+    "training set": [("data/loading.py", "select_tokens(is_train)", "select_tokens(is_train)[:500]")],
     "new version": [*edit_mlp("y * 0"), ("support/formats.py", 'VERSION = "', 'VERSION = "1')],
     "batch order": [("batches.py", "range(start, end)", "range(start + 1, end + 1)")],
 }  # fmt: skip
@@ -113,6 +113,7 @@ def checkout(tmp_path_factory):
         yield checkout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EDITS)
 def test_edit_changes_loss_and_gets_no_stored_result(checkout, name):
     with checkout.apply_edit(EDITS[name]):
@@ -132,6 +133,7 @@ def test_tokenizer_edit_invalidates_token_cache(checkout):
         assert checkout.train()[1] != checkout.val_loss
 
 
+@pytest.mark.slow
 def test_edit_to_imported_user_module_or_script_copy_changes_loss(checkout):
     losses = []
     with checkout.apply_edit(edit_mlp("y * my_settings.GAIN", module_code="import my_settings")):
@@ -178,6 +180,7 @@ def test_weights_load_only_if_their_output_is_reproduced(checkout, name):
         assert checkout.run("sample.py", "stored", "--tokens", "1", "--allow-code-change")[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dropout", "Python's random", "NumPy's random"])
 def test_random_layer_is_consistent_across_recompute_validation_and_resume(checkout, name):
     def train(label, *flags):
@@ -204,6 +207,7 @@ def test_simd_edit_recompiles_kernels_and_is_detected(checkout):
     assert val_loss == pytest.approx(original_loss, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_sweep_never_mixes_two_versions_of_the_code(checkout):
     def run_sweep(*flags):
         command = [sys.executable, checkout.code / "sweep.py", *format_flags(CONFIG), "--lr", "1", *flags]

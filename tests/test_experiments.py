@@ -93,13 +93,17 @@ def test_repeated_data_flag_is_rejected_by_sweep(capsys):
     assert [config.data for config in read_configs("--data", "a", "b")] == ["a", "b"]
 
 
+def test_documented_run_counts_are_those_of_the_papers():
+    assert {name: int(DOCUMENTED_RUN_COUNTS[name].replace(",", "")) for name in PAPER_RUN_COUNTS} == PAPER_RUN_COUNTS
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted((ROOT / "experiments").glob("*.toml")), ids=lambda path: path.stem)
 def test_experiment_has_the_documented_run_count_and_trains(path):
     script, arguments = re.search(r"#   python (\w+)\.py (.*)", path.read_text(encoding="utf-8")).groups()
     configs = read_configs(*arguments.split(), script=script)
     laptop_configs = read_configs(*arguments.split(), "--laptop", script=script)
     assert len(configs) == int(DOCUMENTED_RUN_COUNTS[path.stem].replace(",", ""))
-    assert len(configs) == PAPER_RUN_COUNTS.get(path.stem, len(configs))
     assert len(laptop_configs) == len(configs) - (path.stem == "downstream")  # two runs differ only in the tokenizer
 
     sampled_configs = [*configs[:: len(configs) // 3], *laptop_configs]

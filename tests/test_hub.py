@@ -1,143 +1,144 @@
-"""Hub datasets. Local directories with the hub's layout replace the repositories, and metadata requests are mocked."""
+"""Hub datasets, against a mock hub on the loopback address."""
 
+import hashlib
 import json
-from types import SimpleNamespace
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
-import httpx2
-import pyarrow
-import pyarrow.parquet
 import pytest
-from conftest import make_squares_text, make_tiny_config
-from huggingface_hub.utils import hf_raise_for_status
+from conftest import make_tiny_config
+from huggingface_hub import constants, hf_api
+from test_data import list_documents, make_documents, to_arrow, to_json_lines
 
-import batches
 import data
+import train
 from config import UserError
-from data import cache, hub, sources
+from data import hub, loading, sources
 
-DOCUMENTS = [make_squares_text(3, 3 * i) for i in range(40)]
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server = self.server
+        name = unquote(self.path).partition("/resolve/")[2].partition("/")[2]
+        status = server.get_status(name)
+        if name:
+            body = server.files[name]
+        else:
+            siblings = [
+                dict(rfilename=k, size=len(x), blobId=hashlib.sha1(x).hexdigest()) for k, x in server.files.items()
+            ]
+            body = json.dumps(dict(id="a/b", sha=server.revision, siblings=siblings, cardData=server.card)).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", len(body))
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("X-Repo-Commit", server.revision)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+            server.downloads.update([name] if name and status == 200 else [])
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
 
 
 @pytest.fixture(autouse=True)
-def set_hub_response(monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("NANOHYBRID_CACHE", str(tmp_path_factory.mktemp("cache")))
-
-    def set_response(status_code=200, revision="first"):
-        def get_dataset_info(path, timeout):
-            request = httpx2.Request("GET", f"https://hub.invalid/api/datasets/{path}")
-            hf_raise_for_status(httpx2.Response(status_code, request=request))
-            return SimpleNamespace(sha=revision)
-
-        monkeypatch.setattr("huggingface_hub.dataset_info", get_dataset_info)
-        hub.get_revision.cache_clear()
-
-    set_response()
-    yield set_response
-    hub.get_revision.cache_clear()
-
-
-def write_shard(path, **columns):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    table = pyarrow.table(columns)
-    if path.suffix == ".parquet":
-        pyarrow.parquet.write_table(table, path)
-    else:
-        path.write_text("\n".join(map(json.dumps, table.to_pylist())))
+def server(monkeypatch, tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.files = {f"data/train-{i:03}.parquet": to_arrow(texts=make_documents(100 * i, 100)) for i in range(40)}
+    server.files["data/test-000.parquet"] = to_arrow(texts=make_documents(9000, 100))
+    server.revision, server.card, server.downloads, server.get_status = "a" * 40, {}, Counter(), lambda name: 200
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", constants.DEFAULT_ETAG_TIMEOUT)  # whatever the environment
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setenv("NANOHYBRID_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setitem(loading.MIN_GROUP_SIZES, "hub", (1, 1))
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    monkeypatch.setattr(hub, "get_listing", hub.get_listing.__wrapped__)  # each call is like a new process
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    yield server
+    server.shutdown()
+    server.server_close()
 
 
-def load_documents(name, **settings):
-    corpus = data.load_corpus(make_tiny_config(data=name, **settings))
-    return (bytes(corpus.train) + bytes(corpus.val)).decode().split("\0")[:-1]
+def load_corpus(steps, name="hf:a/b", **settings):
+    return data.load_corpus(make_tiny_config(data=name, steps=steps, **settings))
+
+
+def test_tenth_of_the_data_samples_the_shards_at_random(server):
+    shard_indices = {int(x[1:6]) // 100 for x in list_documents(load_corpus(90).train)}
+    assert len(shard_indices) == len(server.downloads) == 4 and max(shard_indices) - min(shard_indices) > 10
+    assert len(list_documents(load_corpus(10**4).train)) == pytest.approx(3800, rel=0.02)
+    assert "data/test-000.parquet" not in server.downloads and set(server.downloads.values()) == {1}
+
+
+def test_temporary_errors_are_retried(server):
+    statuses = iter([429, 200, 200, 200, *[502] * 12, 200, 429, 429])
+    server.get_status = lambda name: next(statuses, 200)
+    load_corpus(90)
+    assert list(server.downloads.values()) == [1] * 4 and next(statuses, None) is None
+
+
+def test_outage_keeps_every_finished_file(server, tmp_path):
+    server.get_status = lambda name: 502 if len(server.downloads) == 18 else 200
+    with pytest.raises(UserError, match="cannot load a/b/data/train-"):
+        load_corpus(10**4)
+    server.get_status = lambda name: 200
+    load_corpus(10**4)
+    assert list(server.downloads.values()) == [1] * 40 and not list(tmp_path.rglob("*.parquet"))
+
+
+def test_shorter_run_new_revision_or_unavailable_hub_downloads_nothing(server):
+    expected_hash = load_corpus(90).hash
+    server.revision = "b" * 40
+    assert load_corpus(9).hash == load_corpus(90).hash == expected_hash
+    server.get_status = lambda name: 503
+    assert load_corpus(90).hash == expected_hash and server.downloads.total() == 4
+
+
+def test_stored_run_keeps_its_files_after_a_revision(server, tmp_path):
+    config = make_tiny_config(data="hf:a/b", out=tmp_path / "run")
+    result = train.train(config, quiet=True)
+    server.files = {name: to_arrow(texts=make_documents(7000, 100)) for name in server.files}
+    assert train.train(config, quiet=True) == result
+    assert load_corpus(12).hash != json.loads((tmp_path / "run" / "config.json").read_text())["data_hash"]
+
+
+def test_prepare_reads_what_the_run_needs_and_trains_nothing(server, tmp_path, capsys):
+    flags = f"--data hf:a/b --steps 90 --batch-size 6 --seq-len 32 --device cuda --prepare --out {tmp_path}/run"
+    train.main(train.parser.parse_flags(flags.split()))
+    assert "training tokens are ready" in capsys.readouterr().out and not (tmp_path / "run").exists()
+    server.get_status = lambda name: 503
+    load_corpus(90)
+
+
+@pytest.mark.parametrize("status", [401, 404, 429])
+def test_http_error_reports_its_status(server, status):
+    server.get_status = lambda name: status
+    with pytest.raises(UserError, match=f"Salesforce/wikitext.*{status}"):
+        load_corpus(9, "wikitext2", tokenizer="bytes")
 
 
 @pytest.mark.parametrize("name", sources.HUB)
-def test_named_dataset_uses_its_subset_and_splits(tmp_path, monkeypatch, name):
-    def make_lines(split, indices):
-        return [f" = {split} {i:04} \n" for i in indices]
-
+def test_named_dataset_uses_its_subset_and_splits(server, name):
     dataset = sources.HUB[name]
-    splits = ["train", "validation"] if dataset.validation else ["train"]
-    for split in splits:
-        rows = [row for line in make_lines(split, range(2000)) for row in ("", line)]
-        write_shard(tmp_path / "shards" / f"{split}-00000-of-00001.parquet", text=rows)
-    data_files = "".join(f"  - split: {split}\n    path: shards/{split}-*\n" for split in splits)
-    (tmp_path / "README.md").write_text(f"---\nconfigs:\n- config_name: {dataset.name}\n  data_files:\n{data_files}---")
-    monkeypatch.setitem(sources.HUB, name, dataset._replace(path=str(tmp_path)))
-
-    max_tokens = None if dataset.validation else 1600
-    corpus = data.load_corpus(make_tiny_config(data=name, tokenizer="bytes", max_tokens=max_tokens))
-    if dataset.validation:
-        expected = ["".join(make_lines(split, range(2000))) for split in splits]
-    else:
-        expected = ["\0".join(make_lines("train", indices)) + "\0" for indices in (range(90), range(90, 100))]
-    assert [bytes(corpus.train).decode(), bytes(corpus.val).decode()] == expected
-
-
-@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
-def test_only_text_column_is_read(tmp_path, suffix):
-    audio = [{"bytes": None, "path": "missing.wav"}] * 20
-    write_shard(tmp_path / f"data/train-00000-of-00002.{suffix}", story=DOCUMENTS[:20], id=range(20), audio=audio)
-    write_shard(tmp_path / f"data/train-00001-of-00002.{suffix}", story=DOCUMENTS[20:], id=["x"] * 20, url=["u"] * 20)
-    dtypes = {"story": "string", "id": "int64", "audio": "audio"}
-    features = "".join(f"  - name: {name}\n    dtype: {dtype}\n" for name, dtype in dtypes.items())
-    (tmp_path / "README.md").write_text(f"---\ndataset_info:\n  features:\n{features}---\n")
-    assert load_documents(f"hf:{tmp_path}", text_field="story") == DOCUMENTS
-    with pytest.raises(UserError, match="fields: story, id"):
-        load_documents(f"hf:{tmp_path}")
-
-
-def test_cache_follows_revision_and_works_without_hub(tmp_path, set_hub_response):
-    config = make_tiny_config(data=f"hf:{tmp_path}")
-    write_shard(tmp_path / "train.parquet", text=DOCUMENTS)
-    stored = data.load_corpus(config)
-    write_shard(tmp_path / "train.parquet", text=DOCUMENTS[1:])
-    set_hub_response(revision="second")
-    assert load_documents(config.data) == DOCUMENTS[1:]
-    set_hub_response(status_code=503)
-    assert load_documents(config.data) == DOCUMENTS[1:]
-    assert bytes(data.load_stored_corpus(config, stored.hash).train) == bytes(stored.train)
-
-
-@pytest.mark.parametrize("status_code", [401, 404, 429])
-def test_http_error_reports_status_code(set_hub_response, status_code):
-    set_hub_response(status_code)
-    assert str(status_code) in sources.find_hub_error("owner/name")
-    with pytest.raises(UserError, match=f"Salesforce/wikitext.*{status_code}"):
-        load_documents("wikitext2", tokenizer="bytes")
-
-
-def test_dataset_is_read_as_far_as_the_run_needs_and_longer_runs_begin_alike(tmp_path, monkeypatch):
-    documents = [f"{i:05} is the number of this document" for i in range(2000)]
-    documents[700] = documents[100]  # one of the validation split
-    write_shard(tmp_path / "train.parquet", text=documents)
-    monkeypatch.setattr(cache, "FIRST_HUB_TOKENS", 3800)
-
-    def load_run(steps):
-        config = make_tiny_config(data=f"hf:{tmp_path}", steps=steps)
-        corpus = data.load_corpus(config)
-        windows = [
-            bytes(row.astype("u1")) for step in range(steps) for row in batches.get_train_batch(corpus, config, step)
+    texts = {"train": make_documents(0, 300), "validation": make_documents(300, 50), "other": make_documents(400, 99)}
+    server.files = {f"x/{split}-0.jsonl": to_json_lines(rows).encode() for split, rows in texts.items()}
+    data_files = [dict(split=split, path=f"x/{split}-*") for split in ("train", "validation")]
+    subsets = [dict(config_name="other", data_files="x/other-*"), dict(config_name=dataset.name, data_files=data_files)]
+    server.card = {"configs": subsets}
+    corpus = load_corpus(9, name, tokenizer="bytes")
+    assert "x/other-0.jsonl" not in server.downloads
+    if dataset.validation:  # its rows are the lines of one document
+        assert [bytes(x).decode() for x in (corpus.train, corpus.val)] == [
+            "".join(texts[x]) + "\0" for x in ("train", "validation")
         ]
-        return corpus, windows, data.count_epochs(corpus, config)
-
-    (short, short_windows, _), (long, long_windows, epochs), (whole, _, whole_epochs) = map(load_run, (9, 200, 900))
-    assert len(short.tail) == 0 and 200 * 6 * 32 < len(long.train) + len(long.tail) < 1.3 * 200 * 6 * 32
-    assert short.hash == long.hash == whole.hash and long_windows[: len(short_windows)] == short_windows
-    assert len(set(long_windows)) > 0.5 * len(long_windows) and epochs <= 1
-    assert b"00100 is" in bytes(long.val) and b"00100 is" not in bytes(long.tail)
-    assert long.revision == "first"
-    assert not whole.is_partial and whole_epochs == pytest.approx(900 * 6 * 32 / (2000 * 37), rel=0.01)
-
-
-def test_tail_loses_validation_spans_and_keeps_the_revision_of_its_run(tmp_path, monkeypatch, set_hub_response):
-    documents = [make_squares_text(20, 20 * i) for i in range(200)]
-    write_shard(tmp_path / "train.parquet", text=[*documents[:90], "copy: " + "".join(documents[:30]), *documents[90:]])
-    monkeypatch.setattr(cache, "FIRST_HUB_TOKENS", 9000)
-    config = make_tiny_config(data=f"hf:{tmp_path}", steps=400)
-    corpus = data.load_corpus(config)
-    assert bytes(corpus.val[300:400]) not in bytes(corpus.tail) and any("removed" in note for note in corpus.notes)
-
-    write_shard(tmp_path / "train.parquet", text=documents[:40] + documents[:39:-1])
-    set_hub_response(revision="second")
-    resumed = data.apply_phase(data.load_without_tails(config), data.build_phase_record(corpus), config)
-    assert bytes(resumed.tail) == bytes(corpus.tail) != bytes(data.load_corpus(config).tail)
+    else:
+        assert sorted(list_documents(corpus.train) + list_documents(corpus.val)) == texts["train"]
+    with pytest.raises(UserError, match=f"choose a subset .* from other, {dataset.name}"):
+        load_corpus(9)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from conftest import ROOT, copy_checkout, format_flags, make_squares_text, make_tiny_config, train_small_tokenizer
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the examples are for a POSIX shell")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="the examples need a POSIX shell")]
 
 
 @pytest.fixture(scope="module")

@@ -55,7 +55,7 @@ def device(request, monkeypatch):
     if request.param == "interpreter":
         if torch.cuda.is_available():
             pytest.skip("Triton runs on the GPU here")
-        monkeypatch.setattr("ops.layout.import_scan_kernels", lambda x: importlib.import_module("scan"))
+        monkeypatch.setattr("ops.scan.import_kernels", lambda x: importlib.import_module("scan"))
     return "cuda" if request.param == "cuda" else "cpu"
 
 

@@ -66,7 +66,7 @@ def test_each_layer_works_with_the_later_ones_deleted(tmp_path):
 
     checkout = copy_checkout(tmp_path / "checkout")
     keep_only([*RUN_MODULES, "examples"])
-    (tmp_path / "a.txt").write_text(make_squares_text(3000))
+    (tmp_path / "a.txt").write_text(make_squares_text(600))
     flags = "--recipe fast --arch MT --width 32 --depth 2 --head-dim 16 --steps 100 --batch-size 8 --seq-len 64"
     run_python("train.py", *flags.split(), "--device=cpu", "--dtype=float32", "--data=../a.txt", "--out=../run")
     assert run_python("sample.py", "../run", "--tokens", "5")
@@ -127,6 +127,7 @@ def test_doc_links_resolve():
                 assert anchor in anchors, (page.name, anchor)
 
 
+@pytest.mark.slow
 def test_extending_snippets_run(tmp_path):
     checkout = copy_checkout(tmp_path / "checkout")
     layer, block, scheme, optimizer, dataset, setting = re.findall(

@@ -75,11 +75,12 @@ def test_search_recommends_a_command_only_without_drift(drift_exponent):
         assert "the optimum drifts" in text and "train.py" not in text
 
 
+@pytest.mark.slow
 def test_search_on_real_runs_recovers_from_an_lr_100_times_too_high(tmp_path, capsys):
     config = make_tiny_config(steps=150, batch_size=8, warmup=0.1, val_tokens=4096, lr=100)
     run_search(config, "--width 32 64 --target-width 96", tmp_path)
     arguments = shlex.split(re.search(r"python train.py (.*)", capsys.readouterr().out)[1])
-    target = Config(**cli.get_settings(train.parser.parse_flags(arguments)))
+    target = Config(**cli.get_given_settings(train.parser.parse_flags(arguments)))
     assert target.lr in (1, 3) and (target.width, target.steps) == (96, 150)
 
 

@@ -14,7 +14,7 @@ import batches
 import data
 from batches import divide_sequences
 from config import UserError
-from data.mixture import parse_mixture
+from data.sources import parse_mixture
 from sample import load_model
 from sweep import sweep
 from train import train
@@ -38,6 +38,14 @@ def test_each_sequence_comes_from_one_source_in_proportion(weights, count):
     assert counts == pytest.approx(count * np.array(weights) / sum(weights), abs=len(weights))
 
 
+def test_percentages_are_weights_and_a_weight_of_zero_drops_its_source():
+    assert (
+        parse_mixture("web/=70%,code/=30 %,old/=0")
+        == parse_mixture("web/=70%, code/=.3")
+        == {"web/": 0.7, "code/": 0.3}
+    )
+
+
 def test_existing_path_wins_over_the_syntax():
     assert parse_mixture("a,1.txt=7,year=2020/*.txt=3") == {"a,1.txt": 0.7, "year=2020/*.txt": 0.3}
     Path("x=1").mkdir()
@@ -48,10 +56,8 @@ def test_existing_path_wins_over_the_syntax():
 @pytest.mark.parametrize(
     "mixture, message",
     [
-        *(
-            (f"a.txt=1,b={weight}", "the weight of b must be a positive")
-            for weight in ("0", "-1", "nan", "inf", "x", "")
-        ),
+        *((f"a.txt=1,b={weight}", "the weight of b must be a number") for weight in ("-1", "nan", "inf", "x", "")),
+        ("a.txt=0,b=0", "every weight is 0"),
         ("a.txt=1,b", "each source needs a weight"),
         ("a.txt=1,a.txt=2", "listed twice"),
         ("a.txt=1,./a.txt=2", "the same tokens"),
@@ -102,12 +108,17 @@ def test_extension_with_another_mixture_continues_each_source_without_repeats(mo
         train(extend="second", steps=24, out="edited")
 
 
-def test_no_source_trains_on_the_validation_text_of_another():
-    text = make_squares_text(2000)
-    Path("part.txt").write_text(text[:9000])
-    Path("whole.txt").write_text(text)
-    part, whole = data.load_corpus(replace(CONFIG, data="part.txt=1,whole.txt=1")).components
-    assert bytes(part.corpus.val[100:200]) not in bytes(whole.corpus.train) and len(whole.corpus.train) > 30000
+def test_child_on_a_subdirectory_validates_on_unseen_text_or_is_refused():
+    for name, start, count in ("large", 0, 400), ("other", 400, 400), ("tiny", 800, 1):
+        Path("all", name).mkdir(parents=True)
+        rows = [json.dumps({"text": make_squares_text(1 + 99 // count, i)}) for i in range(start, start + count)]
+        Path("all", name, "a.jsonl").write_text("\n".join(rows))
+    train(replace(CONFIG, data="all", out="parent"), quiet=True)
+    train(extend="parent", data="all/large=1", steps=14, out="child", quiet=True)
+    parent, child = (data.load_corpus(replace(CONFIG, data=name)) for name in ("all", "all/large"))
+    assert set(bytes(child.val).split(b"\0")) < set(bytes(parent.val).split(b"\0"))
+    with pytest.raises(UserError, match="a parent run trained on validation text .*tiny/a.jsonl"):
+        train(init_from="child", data="all/tiny", steps=2, out="grandchild")
 
 
 def test_sweep_takes_a_mixture():

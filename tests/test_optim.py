@@ -79,6 +79,7 @@ def test_sophia_follows_its_equations():
     assert 0.2 < np.mean(clipped) < 0.8
 
 
+@pytest.mark.slow
 def test_sophia_hessian_estimate_averages_to_gauss_newton_diagonal():
     config = make_tiny_config(arch="M", depth=1, width=4, scheme="sp", batch_size=2, seq_len=3, micro_batch=1)
     model = start_training(config)[0]
@@ -144,6 +145,7 @@ def baselines():
     return compute_baseline_losses(data.load_corpus(make_tiny_config(max_tokens=10**6)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_settings, optimizer_settings", TRAINING_CASES, ids=str)
 def test_every_block_learns_at_its_default_lr(tmp_path, baselines, model_settings, optimizer_settings):
     """A loss below the bigram's requires using earlier tokens. SGD only has to be below the unigram's."""

@@ -27,6 +27,7 @@ def concatenate_weights(state_dict, pattern):
     return torch.cat([tensor.flatten() for name, tensor in state_dict.items() if re.search(pattern, name)])
 
 
+@pytest.mark.slow
 def test_coordinate_check_separates_mup_from_sp(tmp_path, capsys):
     flags = "--arch TT MHMH --scheme sp mup --width 64 512 --depth 4 --seed 1 --batch-size 4 --seq-len 32".split()
     run_probe("coords", *flags, "--out", tmp_path)
@@ -45,6 +46,7 @@ def test_coordinate_check_separates_mup_from_sp(tmp_path, capsys):
     assert analysis.split("figures:")[0] in output and (tmp_path / "analysis" / "activation.png").exists()
 
 
+@pytest.mark.slow
 def test_update_sizes_match_the_difference_of_two_checkpoints(tmp_path):
     config = make_tiny_config(schedule="constant", warmup=0, steps=6, lr=1)
     flags = [*format_flags(config), "--width", 32, 64, "--seed", 42, "--workers", 1]

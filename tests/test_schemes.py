@@ -187,6 +187,7 @@ def test_muon_recipe_lrs(recipe, tall, wide):
         assert lrs[f"blocks.0.stages.0.0.{name}.weight"] == 1 / d
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width, sp_norm", [(128, 0.6), (256, 0.9), (512, 1.2)])
 def test_initial_gradient_norm_matches_table_32(width, sp_norm):
     """The norm barely depends on the vocabulary size, so this uses a small vocabulary."""

@@ -20,7 +20,7 @@ from training.flops import count_token_flops
 from training.metrics import Metrics
 from training.run import Run
 
-pytestmark = pytest.mark.xdist_group("sharding")  # so that only one worker launches the ranks
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sharding")]  # only one worker launches the ranks
 
 # No world size divides the batch of 7, and with one sequence per pass the ranks differ in their number of passes.
 # 3 does not divide the width, and with two heads some ranks get an empty shard.
@@ -55,7 +55,7 @@ def runs_directory(tmp_path_factory):
     saving_config = replace(FAST, save_every=0)
     jobs[3] += [("interrupt", "moved", saving_config), ("full disk", "full", saving_config)]
     jobs[3].append(("gradients", "ddp-3", replace(GRADIENT_CONFIG, fsdp=False)))
-    jobs[2] += [("train", "from-plain", FAST), ("kill", "moved", saving_config)]
+    jobs[2] += [("train", "from-plain", replace(FAST, allow_code_change=True)), ("kill", "moved", saving_config)]
     jobs[2][:0] = [("gather dtypes", "bfloat16", BFLOAT16_CONFIG), ("out of memory", "retried", FAST)]
     jobs[4].append(("train", "moved", FAST))
 

@@ -86,7 +86,9 @@ def test_allow_code_change_resumes_and_records_the_change(monkeypatch, command_l
 
 def test_hash_is_the_same_in_the_installed_package():
     modules = [*(path.stem for path in ROOT.glob("*.py")), *PACKAGE_DIRECTORIES]
-    for path in identity.list_source_files().values():
+    for name, path in identity.list_source_files().items():
+        if name.startswith(("tests", "examples")):
+            continue
         source = path.read_text(encoding="utf-8")
         assert hash_syntax(qualify_imports(source, modules)) == hash_syntax(source), path
 

@@ -4,12 +4,13 @@ import csv
 import json
 import pickle
 import shutil
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, format_flags, interrupt_at, make_tiny_config, read_directory
+from conftest import ROOT, format_flags, interrupt_at, make_squares_text, make_tiny_config, read_directory
 
 import probe
 from analyze import analyse
@@ -17,6 +18,7 @@ from config import RECIPES, UserError
 from data import sources
 from export import export
 from sample import load_model
+from support import identity
 from sweep import sweep
 from sweeps import grid
 from train import train
@@ -33,6 +35,7 @@ VAL_LOSS = 1.719529
 REPEATS_VAL_LOSS = 2.191738
 FAST_VAL_LOSS = 1.451429
 FAST_20_STEP_VAL_LOSS = 1.249009
+MIXTURE_20_STEP_VAL_LOSS = 1.696066
 SHARDED_VAL_LOSS = 1.824128
 SHARDED_20_STEP_VAL_LOSS = 1.444392
 
@@ -164,25 +167,52 @@ def test_format_3_shard_index_is_not_executed(format3):
     assert not Path("executed").exists()
 
 
-def test_builtin_run_resumes_under_another_python_while_its_tokens_are_cached(tmp_path, monkeypatch):
-    monkeypatch.setenv("NANOHYBRID_CACHE", str(tmp_path / "cache"))
-    config = replace(CONFIG, data="builtin", out=tmp_path / "run")
+@pytest.mark.parametrize("name", ["builtin", "builtin=1,squares.txt=1"])
+def test_builtin_run_resumes_under_another_python_while_its_tokens_are_cached(name, format1, monkeypatch):
+    monkeypatch.setenv("NANOHYBRID_CACHE", "cache")
+    config = replace(CONFIG, data=name, out="run")
+    source_hashes = identity.get_source_hashes()
     with monkeypatch.context() as patch:
-        (tmp_path / "stdlib").mkdir()
-        shutil.copy(ROOT / "tests" / "format1" / "squares.txt", tmp_path / "stdlib" / "squares.py")
-        patch.setattr(sources.sysconfig, "get_path", lambda name: str(tmp_path / "stdlib"))
+        Path("stdlib").mkdir()
+        Path("stdlib/squares.py").write_text(make_squares_text(99, 500))
+        patch.setattr(sources.sysconfig, "get_path", lambda name: "stdlib")
+        patch.setattr(identity, "adopted_hashes", source_hashes)
         patch.setattr("platform.python_version", lambda: "3.11.7")
+        expected = train(replace(config, out="uninterrupted"), quiet=True)
         interrupt_at(patch, 5)
         with pytest.raises(KeyboardInterrupt):
             train(config, quiet=True)
-    shutil.copytree(tmp_path / "run", tmp_path / "copy")
-    assert train(config, quiet=True)["val_loss"] == pytest.approx(VAL_LOSS, abs=1e-3)
-    assert json.loads((tmp_path / "run" / "config.json").read_text())["data_python"] == "3.11.7"
+    shutil.rmtree("stdlib")
+    shutil.copytree("run", "copy")
+    assert train(config, quiet=True)["val_loss"] == expected["val_loss"]
+    assert json.loads(Path("run/config.json").read_text())["data_python"] == "3.11.7"
 
-    shutil.rmtree(tmp_path / "cache")
+    shutil.rmtree("cache")
     with pytest.raises(UserError, match="standard library of Python 3.11.7"):
-        train(replace(config, out=tmp_path / "copy"))
-    assert load_model(tmp_path / "copy").config.width == 8
+        train(replace(config, out="copy"))
+    assert load_model("copy").config.width == 8
+
+
+def test_format_3_mixture_extends_on_its_cached_tokens(format3, monkeypatch):
+    """One source has duplicates, and one contains the other's validation text, so both were filtered."""
+    monkeypatch.setenv("NANOHYBRID_CACHE", "cache")
+    shutil.copy(ROOT / "tests" / "format1" / "repeats.jsonl", ".")
+    Path("part.txt").write_text(Path("squares.txt").read_text()[:4000])
+    for path in Path("cache").iterdir():  # the tokens are newer than their text
+        path.touch()
+    options = dict(extend="mixture", steps=20, threads=1, allow_code_change=True, quiet=True)
+    assert train(**options, out="longer")["val_loss"] == pytest.approx(MIXTURE_20_STEP_VAL_LOSS, abs=1e-3)
+    time.sleep(0.02)
+    Path("part.txt").write_text(make_squares_text(99, 999))
+    with pytest.raises(UserError, match="is not the text"):
+        train(**options, out="edited")
+
+
+def test_table_never_mixes_the_two_validation_splits(format3):
+    train(replace(CONFIG, lr=3, out="sweep/runs/added"), quiet=True)
+    groups = analyse("sweep")
+    assert {group.summary["group"]["val_split"] for group in groups} == {"position", "content"}
+    assert [group.summary["behind"] for group in groups] == [None, None]
 
 
 @pytest.mark.parametrize("design", sorted((ROOT / "results").glob("*.toml")), ids=lambda path: path.stem)

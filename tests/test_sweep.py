@@ -97,26 +97,24 @@ class CountingMLP(layers.SwiGLU):
         return super().forward(x, context) * call_count
 """
 STATEFUL_SWEEP = """
-import counting
 import model
 from counting import CountingMLP
 from sweep import sweep
-from train import train
 
 model.BLOCKS["F"] = [[CountingMLP]]
 if __name__ == "__main__":
     settings = dict(arch="F", width=32, depth=1, head_dim=16, steps=5, batch_size=2, seq_len=16, val_tokens=16, lr=1)
     sweep(**settings, seed=[1, 2], threads=1, workers=1, out="sweep")
-    counting.call_count = 0  # the sweep's causality check called the layer in this process
-    train(**settings, seed=2, threads=1, out="single", quiet=True)
+    sweep(**settings, seed=[2], threads=1, workers=1, out="single")
 """
 
 
+@pytest.mark.slow
 def test_module_level_state_does_not_carry_over_between_runs():
     Path("counting.py").write_text(STATEFUL_LAYER)
     Path("script.py").write_text(STATEFUL_SWEEP)
     subprocess.run([sys.executable, "script.py"], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True, timeout=300)
-    assert read_curve(SWEEP / "runs" / read_rows()[1]["run"]) == read_curve(Path("single"))
+    assert read_curve(SWEEP / "runs" / read_rows()[1]["run"]) == read_curve(next(Path("single/runs").iterdir()))
 
 
 def test_main_script_that_fails_in_a_worker_raises_user_error(monkeypatch):
@@ -147,6 +145,7 @@ def test_estimate_stores_no_run(capsys):
     assert not (SWEEP / "runs").exists()
 
 
+@pytest.mark.slow
 def test_sweep_resumes_the_run_of_a_killed_sweep_in_the_same_directory(monkeypatch):
     def kill_other_sweep_if_busy(pool, config, run_in_worker=WorkerPool.run_in_worker):
         result = run_in_worker(pool, config)
@@ -173,6 +172,7 @@ def test_scheduler_retries_a_busy_run_without_a_timeout(monkeypatch):
     assert results == [{"status": "done"}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_training", [False, True], ids=["during startup", "during training"])
 def test_sigterm_stops_the_sweep_and_saves_its_run(is_training):
     with start_sweep("", steps=10**6, lr=1) as process:
@@ -268,6 +268,7 @@ def test_rows_survive_deleted_runs_truncated_logs_and_a_read_only_directory(monk
     assert "Permission denied" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_cnn_example_trains_on_local_images():
     rng = np.random.default_rng(0)
     for index in range(90):
@@ -280,6 +281,7 @@ def test_cnn_example_trains_on_local_images():
     assert [float(row["val_loss"]) < 0.2 for row in read_rows()] == [True] * 4
 
 
+@pytest.mark.slow
 def test_best_lr_transfers_under_mup_and_drifts_under_sp():
     """The README's main claim, from width 16 to 128. The `fast` recipe also reaches the lowest loss."""
     settings = dict(arch="MH", depth=2, head_dim=8, steps=120, batch_size=8, seq_len=32, warmup=0.1, val_tokens=4096)

@@ -5,20 +5,20 @@ import math
 import os
 import shutil
 
-import numpy as np
 import pytest
 from conftest import get_shared_path, get_tokenizer_or_skip, make_squares_text, make_tiny_config, train_small_tokenizer
 
 import data
 from config import UserError
-from data import readers, tokens
+from data import cache, readers, tokens, validation
 
 TEXT = "".join(f"Line {i}: naïve café, 你好.\n\n" for i in range(60))
 
 
 def load_tokens(path, tokenizer):
-    corpus = data.load_corpus(make_tiny_config(data=path, tokenizer=tokenizer))
-    return np.concatenate([corpus.train, corpus.val]).tolist()
+    config = make_tiny_config(data=path, tokenizer=tokenizer)
+    files, _ = cache.list_files(config, config.data, "--data")
+    return validation.read_files(config, config.data, files).tokens[:].tolist()
 
 
 def train_bpe_without_decoder(path, dropout=None):
@@ -106,7 +106,8 @@ def test_chunked_file_matches_tokenizer_json(tmp_path, monkeypatch, style):
     reference.no_truncation()
     text = make_squares_text(400) + " naïve 你好"
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
-    monkeypatch.setattr(readers, "CHUNK_SIZE", 500)
+    monkeypatch.setattr(readers, "MAX_UNCUT_LENGTH", 500)
+    monkeypatch.setattr(readers, "MEAN_PIECE_LENGTH", 200)
     config = make_tiny_config(data=tmp_path / "a.txt", tokenizer=tmp_path / "tokenizer.json", val_tokens=10**6)
     *text_tokens, last_token = load_tokens(config.data, config.tokenizer)
     assert text_tokens == reference.encode(text, add_special_tokens=False).ids
@@ -121,12 +122,13 @@ def test_chunked_file_matches_tokenizer_json(tmp_path, monkeypatch, style):
 @pytest.mark.parametrize("max_tokens", [None, 15_000])
 def test_bits_per_byte_counts_source_bytes_without_decoder(tmp_path, max_tokens):
     reference = train_bpe_without_decoder(tmp_path / "tokenizer.json")
-    text = "squared is " * 2000 + make_squares_text(999, 1000)  # bytes per token differ between the splits
-    (tmp_path / "a.txt").write_text(text)
-    config = make_tiny_config(data=tmp_path / "a.txt", tokenizer=tmp_path / "tokenizer.json", max_tokens=max_tokens)
+    documents = [make_squares_text(3, 3 * i) for i in range(400)]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in documents))
+    config = make_tiny_config(data=tmp_path / "a.jsonl", tokenizer=tmp_path / "tokenizer.json", max_tokens=max_tokens)
     corpus = data.load_corpus(config)
-    offsets = reference.encode(text).offsets[:max_tokens][-len(corpus.val) :]
-    tokens_per_byte = len(offsets) / (offsets[-1][1] - offsets[0][0])
+    val_ids = ",".join(map(str, corpus.val))
+    val_documents = [text for text in documents if ",".join(map(str, reference.encode(text).ids)) in val_ids]
+    tokens_per_byte = len(corpus.val) / sum(len(text) + 1 for text in val_documents)
     assert data.compute_bits_per_byte(math.log(2), corpus, config) == pytest.approx(tokens_per_byte, rel=0.005)
 
 

@@ -91,7 +91,7 @@ def test_optuna_nan_trial_is_reported_as_possibly_diverged(summarize_table):
     study.optimize(compute_objective)
     (summary,) = summarize_table(study.trials_dataframe().to_csv())
     assert summary["verdict"] == "inconclusive" and has_note(summary, "may have diverged")
-    assert not has_note(summary, "did not diverge")
+    assert summary["divergence_rate"] == 0  # a failed trial is unfinished, and its loss is unknown
 
 
 @pytest.mark.parametrize("has_lr_grid", [False, True])

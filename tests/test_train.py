@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -78,6 +79,7 @@ def test_sigint_saves_a_checkpoint_that_resumes_exactly(tmp_path, monkeypatch, o
     assert read_log_without_times(tmp_path / "resumed") == read_log_without_times(tmp_path / "uninterrupted")
 
 
+@pytest.mark.slow
 def test_run_resumes_exactly_after_sigkill(tmp_path):
     config = make_tiny_config(steps=100)
     expected = train(replace(config, out=tmp_path / "uninterrupted"), quiet=True)
@@ -200,7 +202,7 @@ def test_unavailable_vocabulary_fails_before_the_first_step(tmp_path, monkeypatc
     assert not (tmp_path / "offline" / "log.jsonl").exists()
 
 
-@pytest.mark.parametrize("function", ["training.run.write_result", "training.loss_plot.Figure.savefig"])
+@pytest.mark.parametrize("function", ["training.run.write_result", "matplotlib.figure.Figure.savefig"])
 def test_error_after_the_last_step_does_not_lose_the_weights(tmp_path, monkeypatch, function):
     expected = train(make_tiny_config(out=tmp_path / "expected"), quiet=True)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="mock failure"):
@@ -239,13 +241,14 @@ def test_train_and_load_model_preserve_the_thread_count_and_rng_states(tmp_path)
         ([3, math.nan] + [3] * 98, 2, "diverged"),
     ],
 )
-def test_divergence_requires_a_nan_or_a_sustained_high_loss(losses, expected_stop_step, expected_status):
+def test_divergence_requires_a_nan_or_a_sustained_high_loss(losses, expected_stop_step, expected_status, monkeypatch):
+    monkeypatch.setattr("training.metrics.compute_val_loss", lambda *arguments: 3.0)
     metrics = Metrics(Run(make_resolved_config(steps=100), Corpus(None, None, "")), {})
     for loss in losses:
         if not metrics.diverged:
             metrics.add_step(torch.tensor([loss, 1.0]))
     if not metrics.diverged:
-        metrics.add_validation(lambda corpus: 3.0)
+        metrics.add_validation(model=None)
     assert (metrics.step if metrics.diverged else None) == expected_stop_step
     assert metrics.build_result()["status"] == expected_status
 
@@ -273,7 +276,8 @@ def test_dry_run_describes_a_model_that_exceeds_memory(capsys):
     assert int(values["tokens"]) == token_count
     assert float(values["FLOPs"]) == pytest.approx(6 * parameter_count * token_count, rel=0.01)
     assert float(values["epochs"].split()[0]) == pytest.approx(epochs, rel=0.01)
-    assert float(values["memory"].split()[1].replace(",", "")) > 16 * parameter_count / 2**30
+    required_gib = re.search(r"cannot run.*?([\d,.]+) GiB", values["memory"])[1]
+    assert float(required_gib.replace(",", "")) > 16 * parameter_count / 2**30
 
 
 @pytest.mark.usefixtures("temporary_cwd")

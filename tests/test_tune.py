@@ -112,6 +112,7 @@ def test_small_marin_models_predict_the_lr_of_the_large_model(tmp_path):
     assert len(loss_gaps) > 35 and np.mean(loss_gaps) < 0.001
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(
     st.sampled_from(["MHMH", "T", "jamba", "nemotron-h", "DDDT", "P"]),
@@ -169,12 +170,13 @@ def test_insufficient_budget_or_corpus_raises_an_error_with_the_minimum(tmp_path
         assert tune(**SETTINGS, budget=min_budget, dry_run=True) == {}
 
 
+@pytest.mark.slow
 def test_tune_recommends_a_command_and_reuses_its_runs(tmp_path, capsys):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
     result = json.loads(
         run_script("tune.py", *flags, "--val-tokens", 2048, "--threads", 1, "--workers", 1, "--json", "--out", tmp_path)
     )
-    target = Config(**cli.get_settings(train.parser.parse_flags(shlex.split(result["command"])[2:])))
+    target = Config(**cli.get_given_settings(train.parser.parse_flags(shlex.split(result["command"])[2:])))
     assert target == Config(recipe="fast", lr=result["lr"], val_tokens=2048, threads=1, **SETTINGS)
     assert 0.4 < result["lr"] < 3 and result["cost"] <= 0.25 and result["notes"] and (tmp_path / "tune.png").exists()
     with open(tmp_path / "results.csv") as file:

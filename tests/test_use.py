@@ -87,6 +87,7 @@ def evaluate_tasks(run_directory, include_path, *task_names):
     evaluate.main(evaluate.parser.parse_flags(arguments))
 
 
+@pytest.mark.slow
 def test_adapter_matches_harness_on_gpt2(tmp_path):
     import transformers
     from lm_eval.models.huggingface import HFLM

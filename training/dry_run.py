@@ -7,8 +7,7 @@ import data
 import parallel
 import param
 from config import Config, UserError
-from data.mixture import parse_mixture
-from data.sources import get_hub_dataset, get_known_token_count
+from data.sources import get_hub_dataset, get_known_token_count, parse_mixture
 from support.formatting import format_count, format_table
 from training import hardware
 from training.flops import build_meta_model, count_parameters, count_run_flops
@@ -55,34 +54,24 @@ def print_dry_run(config: Config, gpu_name: str | None = None, gpu_count: int | 
 
 
 def describe_epochs(config: Config) -> str:
-    weights = parse_mixture(config.data)
-    if weights and data.is_available_locally(config):
+    """Nothing is downloaded, so a hub dataset's size is known only if it has a name."""
+    descriptions = []
+    weights = parse_mixture(config.data) or {config.data: 1.0}
+    for name, weight in weights.items():
+        used_count = weight * config.steps * config.tokens_per_step
+        counts = [config.max_tokens, get_known_token_count(name, config.tokenizer)]
+        notes = ""
         try:
-            epochs = data.count_epochs_by_source(data.load_corpus(config), config)
-        except UserError as error:
-            return f"unknown: {error}"
-        return ", ".join(f"{count:.3g} of {name}" for name, count in epochs.items())
-    config = replace(config, tokenizer=data.get_tokenizer_name(config))
-    descriptions = [
-        f"{name}: {describe_source(replace(config, data=name), weight)}" for name, weight in weights.items()
-    ]
-    return "; ".join(descriptions) or describe_source(config, 1)
-
-
-def describe_source(config: Config, weight: float) -> str:
-    token_count = weight * config.steps * config.tokens_per_step
-    if get_hub_dataset(config.data):
-        known_count = get_known_token_count(config.data, config.tokenizer)
-        if limit := min(filter(None, (config.max_tokens, known_count)), default=None):
-            return f"{token_count / limit:.3g} of about {limit:,.0f} tokens"
-        return f"unknown, and at most 1 if the dataset has {token_count:,.0f} tokens: it is read as far as needed"
-    try:
-        corpus = data.load_corpus(config)
-    except UserError as error:  # the other lines are still useful
-        return f"unknown: {error}"
-    return (
-        f"{weight * data.count_epochs(corpus, config):.3g} of {len(corpus.train):,} tokens ({'; '.join(corpus.notes)})"
-    )
+            if not get_hub_dataset(name):
+                corpus = data.open_corpus(replace(config, data=name))
+                counts = [data.count_unique_tokens(corpus).unique_token_count]
+                notes = f" ({'; '.join(corpus.notes)})"
+            count = min(filter(None, counts), default=None)
+            text = f"{used_count / count:.3g} of {count:,.0f} tokens{notes}" if count else "unknown before the download"
+        except UserError as error:  # the other lines are still useful
+            text = f"unknown: {error}"
+        descriptions.append(f"{name}: {text}" if len(weights) > 1 else text)
+    return "; ".join(descriptions)
 
 
 def describe_memory(config: Config, gpu: hardware.GPU | None, world_size: int) -> list[str]:

@@ -77,6 +77,7 @@ def build_requested_config(
         "finished": bool(read_result(directory)),
         "weights": hash_checkpoint(directory / file_name, bool(extend)),
         "data_hash": record["data_hash"],
+        "corpora": [*(record.get("origin") or {}).get("corpora", []), record["data_hash"]],
         "identity": hash_identity(record),
     }
     return config, origin

@@ -1,9 +1,8 @@
 """Starting and finishing a run: its resolved config, its corpus, its locked directory and its result."""
 
-import platform
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
@@ -12,10 +11,11 @@ import numpy as np
 
 import data
 import parallel
-from batches import Corpus
+from batches import Corpus, list_components
 from config import Config, UserError, config_from_record
 from data import tokens
-from data.mixture import parse_mixture
+from data.loading import require_unseen_validation
+from data.sources import parse_mixture
 from ops.layout import KERNEL_DEVICES
 from support.directories import (
     CHECKPOINT_NAME,
@@ -28,15 +28,12 @@ from support.directories import (
     write_record,
     write_result,
 )
-from support.files import read_json, write_json, write_text
-from support.identity import describe_text, is_same_text_source
+from support.files import get_cache_directory, read_json, write_json, write_text
 from training.checkpoint import read_checkpoint, remove_unused_shards
 from training.flops import build_meta_model, count_parameters, count_step_flops
 from training.hardware import describe_hardware
-from training.resolve import resolve_config
+from training.resolve import fill_derived_settings, resolve_config
 from training.tracking import Tracker
-
-INHERITED_KEYS = ("data_python", "stored_tokens")  # they describe the tokens, so a resume or an extension keeps them
 
 
 @dataclass
@@ -58,27 +55,11 @@ class Run:
 def read_previous_record(config: Config, origin: dict | None) -> dict | None:
     """The record whose tokens the run continues on: its own under --out, or else its parent's."""
     record = read_run_record(Path(config.out).expanduser()) if config.out else None
-    return record or read_parent_record(origin)
+    return record or (read_run_record(Path(origin["run"])) if origin else None)
 
 
 def read_parent_record(origin: dict | None) -> dict | None:
     return read_run_record(Path(origin["run"])) if origin and origin["kind"] == "extend" else None
-
-
-def load_run_corpus(config: Config, record: dict | None) -> Corpus:
-    """The corpus as it is read now, unless `record` began on other tokens from the same, unchanged, source.
-
-    That happens after an upgrade of nanohybrid, and for --data builtin after an upgrade of Python.
-    """
-    if record and (record.get("stored_tokens") or record.get("data_python") not in (None, platform.python_version())):
-        with suppress(UserError):
-            corpus = data.load_without_tails(config)
-            if corpus.hash == record["data_hash"]:
-                return corpus
-        is_same_source = is_same_text_source(describe_text(config), describe_text(config_from_record(record)))
-        if is_same_source and (stored_corpus := data.load_stored_corpus(config, record["data_hash"])):
-            return stored_corpus
-    return data.load_without_tails(config)
 
 
 @contextmanager
@@ -90,10 +71,13 @@ def open_run(
 
         def prepare_directory() -> Output:
             data_phase = plan_data_phase(config, corpus, origin)
+            parent_hashes = origin.get("corpora", [origin["data_hash"]]) if origin else []
+            warnings = require_unseen_validation(config, corpus.hash, parent_hashes)
             lookup_config = replace(config, dtype=requested.dtype)  # `auto` matches any stored dtype
             output = exit_stack.enter_context(open_run_directory(lookup_config, corpus.hash, origin))
             resolved = resolve_config(requested, output.record) if output.record else config
-            return update_record(output, resolved, corpus.hash, origin, data_phase)
+            output = update_record(output, resolved, corpus, origin, data_phase)
+            return output._replace(messages=output.messages + warnings)
 
         directory, record, _, messages = parallel.broadcast_from_rank0(prepare_directory)
         if corpus.hash != record["data_hash"]:
@@ -106,7 +90,7 @@ def open_run(
             reuse_result(run)
         else:
             run.config = config_from_record(record)
-            run.corpus = data.apply_phase(corpus, record["data_phase"], run.config)
+            run.corpus = data.read_for_run(corpus, run.config, record["data_phase"])
             # This may download a vocabulary, so it precedes the training.
             run.bits_per_nat = data.compute_bits_per_byte(1.0, run.corpus, run.config)
             run.log(*describe_run(run))
@@ -130,7 +114,7 @@ def plan_data_phase(config: Config, corpus: Corpus, origin: dict | None) -> dict
     return data.build_phase_record(corpus, parent["data_phase"], origin["step"] * config.batch_size)
 
 
-def update_record(output: Output, config: Config, data_hash: str, origin: dict | None, data_phase: dict) -> Output:
+def update_record(output: Output, config: Config, corpus: Corpus, origin: dict | None, data_phase: dict) -> Output:
     """Write config.json. A finished run keeps its own, apart from an accepted change of the code."""
     directory, record, source, messages = output
     if record and read_result(directory):
@@ -141,11 +125,9 @@ def update_record(output: Output, config: Config, data_hash: str, origin: dict |
     if origin and parent and not record:
         source, messages = update_source(Path(origin["run"]), parent)
     extra = {"hardware": describe_hardware(config.device), "origin": origin, "data_phase": data_phase}
-    extra |= {key: x for key, x in (parent or {}).items() if key in INHERITED_KEYS}
-    extra |= {
-        key: x for key, x in (record or {}).items() if key in (*INHERITED_KEYS, "version", "data_phase", "script")
-    }
-    write_record(directory, config, data_hash, source, **extra)
+    extra |= {key: x for key, x in (parent or {}).items() if key == "data_python"}
+    extra |= {key: x for key, x in (record or {}).items() if key in ("data_python", "version", "data_phase", "script")}
+    write_record(directory, config, corpus.hash, source, val_split=corpus.val_split, **extra)
     if tokens.is_custom(config.tokenizer):
         write_text(directory / "tokenizer.json", tokens.read_tokenizer_json(config.tokenizer))
     return Output(directory, read_run_record(directory), source, messages)
@@ -252,3 +234,17 @@ def plot_losses(log: list[dict], path: Path) -> None:
     axes.plot([x["step"] for x in val_lines], [x["val_loss"] for x in val_lines], "oC1", label="validation")
     axes.legend(frameon=False)
     figure.savefig(path, dpi=160)
+
+
+def prepare_corpus(requested: Config, origin: dict | None) -> None:
+    """--prepare needs neither the run's device nor its memory."""
+    config = fill_derived_settings(requested)
+    record = read_previous_record(config, origin)
+    corpus = data.open_corpus(config, record)
+    is_resuming = record and record["data_hash"] == corpus.hash and record.get("origin") == origin
+    phase = record.get("data_phase") if record and is_resuming else plan_data_phase(config, corpus, origin)
+    corpus = data.read_for_run(corpus, config, phase)
+    data.compute_bits_per_byte(1.0, corpus, config)  # caches the vocabulary
+    print(*corpus.notes, sep="\n")
+    for name, _, source, _ in list_components(corpus, config.data):
+        print(f"{name}: {len(source.train):,} training tokens are ready in {get_cache_directory()}")
