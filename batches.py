@@ -22,7 +22,7 @@ class Corpus:
     train: Any
     val: Any
     hash: str = ""  # identifies the text, independently of its path
-    val_split: str = "content"  # the rule that chose `val`. Losses under two rules are not comparable
+    val_split: str = "content"  # the rule that chose `val`. Two rules' losses are not comparable
     notes: tuple[str, ...] = ()  # log lines that say what was read and what was excluded
     warnings: tuple[str, ...] = ()  # the notes that affect how results are interpreted
     val_bytes_per_token: float | None = None  # measured on the text, for a lossy tokenizer only
@@ -41,7 +41,7 @@ class Component(NamedTuple):
     name: str
     weight: float  # its share of the sequences
     corpus: Corpus
-    offset: int = 0  # the number of its sequences that the run trained on before it changed to this mixture
+    offset: int = 0  # how many of its sequences the run trained on before this mixture
 
 
 def list_components(corpus: Corpus, name: str = "") -> tuple[Component, ...]:
@@ -50,12 +50,12 @@ def list_components(corpus: Corpus, name: str = "") -> tuple[Component, ...]:
 
 
 def get_train_batch(corpus: Corpus, config: Config, step: int) -> np.ndarray:
-    """(batch_size, seq_len + 1), a function of `config.seed` and `step`. Each epoch visits each window once."""
+    """(batch_size, seq_len + 1), a function of the seed and `step`. Epochs repeat no window."""
     starts = count_used_sequences(corpus, step * config.batch_size)
     ends = count_used_sequences(corpus, (step + 1) * config.batch_size)
     windows = []
     for component, start, end in zip(list_components(corpus), starts, ends, strict=True):
-        windows += [get_train_window(component.corpus, config, index) for index in range(start, end)]
+        windows += [get_train_window(component.corpus, config, i) for i in range(start, end)]
     return np.stack(windows).astype(np.int64)
 
 
@@ -101,7 +101,7 @@ def gather_windows(tokens: Any, indices: np.ndarray, seq_len: int) -> np.ndarray
 
 
 def divide_sequences(sequence_count: int, weights: Sequence[float]) -> list[int]:
-    """How many of the first `sequence_count` sequences come from each source. No count falls as that number rises."""
+    """Each source's share of the first `sequence_count` sequences. No share ever decreases."""
     counts = []
     for index, weight in enumerate(weights):
         counts.append(math.floor(sequence_count * (weight / sum(weights[index:])) + 0.5))

@@ -8,7 +8,7 @@ from pathlib import Path
 from support import cli
 
 DEFAULT_CASES = "scan conv linear step recipe narrow sample start".split()
-OTHER_CASES = "mfu nanochat proxy sweep generate busy".split()
+OTHER_CASES = "mfu nanochat proxy sweep generate busy prepare".split()
 parser = cli.Parser("bench", __doc__)
 parser.add_argument(
     "cases",
@@ -19,7 +19,7 @@ parser.add_option("--nanochat", Path, "DIRECTORY", "a checkout of karpathy/nanoc
 parser.add_settings(*"arch width depth state_size steps batch_size seq_len data tokenizer val_tokens".split())
 parser.add_settings("device", "dtype", "threads", "compile")
 if __name__ == "__main__":
-    flags = parser.parse_flags()  # before importing torch, so that --help and invalid flags return immediately
+    flags = parser.parse_flags()  # before importing torch, so that --help is immediate
 
 import gc
 import math
@@ -77,6 +77,7 @@ CASES = {
     "proxy": Case(commands.build_proxy_rows, PROXY_RUN, PROXY_RUN),
     "sweep": Case(commands.build_sweep_rows, SWEEP_RUN, SWEEP_RUN),
     "start": Case(commands.build_startup_rows, round_count=5, has_fixed_size=True),
+    "prepare": Case(commands.build_preparation_rows, has_fixed_size=True),
     "busy": Case(commands.build_contention_rows, CONTENTION_SIZES, round_count=5),
 }
 

@@ -1,6 +1,7 @@
 """Every setting of a run, in one dataclass. Each field is also a flag: `head_dim` is --head-dim.
 
-Some settings are AUTO until `resolve_config` in training/resolve.py fills them in. After that a config is only read.
+Some settings are AUTO until `resolve_config` in training/resolve.py fills them in. After that a
+config is only read.
 """
 
 import math
@@ -17,7 +18,7 @@ AUTO: Any = None  # resolved when the run starts
 RECIPE: Any = None  # taken from RECIPES
 
 # A recipe is a set of defaults. An explicit flag overrides it.
-# `paper` follows the hybrid study. `fast` is ours: param.py explains its rules, and docs/results.md measures them.
+# `paper` follows the hybrid study. `fast` is ours: see param.py and docs/results.md.
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": dict(
         key_shift=False, value_embedding=False, bigram_rows=0, mimetic_init=False,
@@ -78,9 +79,9 @@ class Config:
     zoh: bool = setting(False, "true zero-order hold in Mamba-1")
 
     # The scheme: how inits and learning rates (LRs) change with the size of the run
-    scheme: str = training(RECIPE, "how inits and LRs scale with width: a key of `schemes` in param.py")
+    scheme: str = training(RECIPE, "how inits and LRs scale with width: see `schemes` in param.py")
     hidden_init: Literal["variance", "std"] = ablation("variance", "whether 1/d is the projections' variance or std")
-    embedding_lr: Switch = ablation("scheme", "take the embedding's LR from sp-scaled or mup-textbook")
+    embedding_lr: Switch = ablation("scheme", "the embedding's LR, as in sp-scaled or mup-textbook")
     norm_lr: Switch = ablation("scheme", "take the norms' LR from sp-scaled or mup-textbook")
     head_init: Switch = ablation("scheme", "take the head's init from sp-scaled or mup-textbook")
     attention_scale: Switch = ablation("scheme", "take the attention scale from sp-scaled or mup-textbook")
@@ -146,17 +147,18 @@ class Config:
     shard_count: int = execution(
         AUTO, "processes per copy of a sharded model (default: a node's, if it fits)", 1, 2**20
     )
-    recompute: bool = execution(False, "activation checkpointing: less memory, a third more compute")
-    compile: bool = execution(AUTO, "torch.compile each block (default: when the run is long enough)")
+    recompute: bool = execution(False, "activation checkpointing: less memory, 1/3 more compute")
+    compile: bool = execution(AUTO, "torch.compile each block (default: in a long enough run)")
     cuda_graph: bool = execution(False, "on one GPU, record the step as a CUDA graph and replay it")
     threads: int = execution(AUTO, "CPU threads (default: one per physical core; 1 for a tiny step)", 1, 1025)
     eval_every: int = execution(500, "steps between validations", 1)
     save_every: float = execution(300.0, "seconds between checkpoints", 0)
-    track: Literal["tensorboard", "wandb"] | None = execution(None, "also send the log to this tracker")
+    track: Literal["tensorboard", "wandb"] | None = execution(None, "also send the log there")
     out: str | None = execution(None, "the run's directory (default: one under runs/, named from the settings)")
-    allow_code_change: bool = execution(False, "reuse stored runs although the source code has changed")
+    allow_code_change: bool = execution(False, "reuse stored runs although the code has changed")
 
-    copied_recipe: InitVar[str | None] = None  # not a setting: `dataclasses.replace` passes the original's recipe here
+    # Not a setting: `dataclasses.replace` passes the original's recipe here.
+    copied_recipe: InitVar[str | None] = None
 
     def __post_init__(self, copied_recipe: str | None) -> None:
         """Fill in the recipe's defaults, and validate every setting."""
@@ -208,7 +210,7 @@ def get_non_default_settings(settings: dict) -> dict:
 
 def config_from_record(record: dict) -> Config:
     """A setting that is newer than the record takes its default."""
-    return Config(**{field.name: record[field.name] for field in fields(Config) if field.name in record})
+    return Config(**{x.name: record[x.name] for x in fields(Config) if x.name in record})
 
 
 def format_flag(name: str) -> str:
@@ -234,7 +236,7 @@ def validate_setting(config_field: Field, value: Any) -> Any:
         value = value.item()
     if isinstance(value, os.PathLike) or (type(value) is int and value_type in (str, float)):
         value = value_type(value)
-    if value_type is int and type(value) is float and value.is_integer():  # TOML reads 5e8 as a float
+    if value_type is int and type(value) is float and value.is_integer():  # TOML's 5e8 is a float
         value = int(value)
 
     if choices and value not in choices:

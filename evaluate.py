@@ -1,5 +1,5 @@
-"""Score a run: the hybrid study's zero-shot suite through lm-evaluation-harness, perplexity on any text, or the
-loss by position in sequences of any length.
+"""Score a run: the hybrid study's zero-shot suite through lm-evaluation-harness, perplexity on any
+text, or the loss by position in sequences of any length.
 """
 
 from pathlib import Path
@@ -9,13 +9,13 @@ from support import cli
 parser = cli.Parser("evaluate", __doc__)
 parser.add_argument("run", type=Path, help="a run directory")
 parser.add_option("--tasks", str, "TASK", "lm-evaluation-harness tasks or groups (default: the study's six)", nargs="+")
-parser.add_option("--include-path", Path, "DIRECTORY", "a directory of lm-evaluation-harness task files")
+parser.add_option("--include-path", Path, "DIR", "a directory of lm-evaluation-harness tasks")
 parser.add_option("--limit", cli.parse_positive_int, "N", "the maximum number of items per task")
 parser.add_option("--text", str, "PATH", "report the perplexity on this file or directory instead")
 parser.add_option("--seq-len", cli.parse_positive_int, "N", "report the loss by position instead", dest="length")
 parser.add_settings("text_field", "device", "dtype", "threads", "allow_code_change")
 if __name__ == "__main__":
-    flags = parser.parse_flags()  # before torch is imported, so that --help and flag errors are fast
+    flags = parser.parse_flags()  # before importing torch, so that --help is immediate
 
 import importlib.util
 import itertools
@@ -61,7 +61,7 @@ MAX_LENGTH = 2**20
 
 
 def load_training_corpus(config: Config) -> Corpus:
-    """Only the beginning of a hub dataset is read. Raises unless it is the text that the run `config.out` used."""
+    """Raises unless it is the text that the run `config.out` used."""
     record = read_trained_record(Path(str(config.out)))
     corpus = data.open_corpus(config, record)
     if corpus.hash != record["data_hash"]:
@@ -85,7 +85,7 @@ def load_text_tokens(config: Config, text: str) -> tuple[np.ndarray, float | Non
 
 @torch.no_grad()
 def compute_text_loss(model: Model, text: str) -> tuple[float, int, float]:
-    """The mean loss, the token count and the byte count. Each token is scored once, in windows of `seq_len`."""
+    """The mean loss, token count and byte count. Each token is scored once, in windows."""
     config = model.config
     tokens, bytes_per_token = load_text_tokens(config, text)
     token_count = len(tokens) - 1
@@ -131,7 +131,7 @@ def compute_position_losses(model: Model, tokens: np.ndarray, length: int) -> np
 def format_position_losses(losses: np.ndarray, training_length: int) -> list[str]:
     """Ranges of positions that double in size, with one boundary at `training_length`."""
     sequence_count, length = losses.shape
-    boundaries = {min(length, math.floor(training_length * 2**exponent)) for exponent in range(-4, 25)}
+    boundaries = {min(length, math.floor(training_length * 2**power)) for power in range(-4, 25)}
     table = [["positions", "loss", "±", ""]]
     for start, end in itertools.pairwise(sorted({0, *boundaries})):
         means = losses[:, start:end].mean(1, np.float64)
@@ -172,14 +172,14 @@ def evaluate_zero_shot(model: Model, flags: Namespace) -> dict[str, float]:
     for task in sorted(output["configs"], key=lambda task: [*DEFAULT_TASKS, task].index(task)):
         heading, metric = DEFAULT_TASKS.get(task, (task, "acc"))
         if f"{metric},none" not in output["results"][task]:
-            raise UserError(f"task {task} does not report the metric {metric}: add it to metric_list")
+            raise UserError(f"task {task} does not report {metric}: add it to metric_list")
         scores[heading] = 100 * output["results"][task][f"{metric},none"]
     return scores
 
 
 def main(flags: Namespace) -> None:
     if flags.length and flags.tasks:
-        raise UserError("--seq-len applies to --text or to the run's validation split, not to --tasks")
+        raise UserError("--seq-len applies to --text or the validation split, not to --tasks")
     if flags.length and flags.length > MAX_LENGTH:
         raise UserError(f"--seq-len {flags.length:,} exceeds the limit of {MAX_LENGTH:,}")
     tune_allocator()

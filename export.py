@@ -12,7 +12,7 @@ parser.add_argument("run", type=Path, help="the run directory")
 parser.add_argument("output_directory", type=Path, help="a new or empty directory")
 parser.add_settings("allow_code_change")
 if __name__ == "__main__":
-    flags = parser.parse_flags()  # before importing torch, so that --help and invalid flags return immediately
+    flags = parser.parse_flags()  # before importing torch, so that --help is immediate
 
 import importlib.util
 import os
@@ -30,7 +30,7 @@ from training.checkpoint import load_model
 
 
 def export(run: str | os.PathLike, folder: str | os.PathLike, allow_code_change: bool = False) -> str:
-    """Export the run directory `run` to the directory `folder`. Returns the name of the exported model class."""
+    """Export the run directory `run` to `folder`. Returns the name of the exported class."""
     run_directory = Path(run).expanduser()
     output_directory = Path(folder).expanduser().resolve()
     if not importlib.util.find_spec("transformers"):
@@ -39,7 +39,7 @@ def export(run: str | os.PathLike, folder: str | os.PathLike, allow_code_change:
         raise UserError(f"{output_directory} is not empty: delete it, or choose another output directory")
     model = load_model(run_directory, device="cpu", allow_code_change=allow_code_change)
 
-    from interop import writer  # transformers is slow to import, so the arguments are validated first
+    from interop import writer  # slow to import, so the arguments are validated first
 
     with create_directory_atomically(output_directory) as staging_directory:
         exported_config = writer.write_model(model, staging_directory)
@@ -50,7 +50,7 @@ def export(run: str | os.PathLike, folder: str | os.PathLike, allow_code_change:
 
 @contextmanager
 def create_directory_atomically(directory: Path) -> Iterator[Path]:
-    """Yield a staging directory, and rename it on success. Its name is fixed, so a retry cleans up after SIGKILL."""
+    """Yield a staging directory, and rename it on success. A retry removes a stale one."""
     temporary_directory = directory.with_name(f".{directory.name}.partial")
     staging_directory = temporary_directory / "model"
     with hold_lock(temporary_directory / ".lock", wait=False):
@@ -67,7 +67,7 @@ def create_directory_atomically(directory: Path) -> Iterator[Path]:
 def main(flags: Namespace) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    with handle_stop_signals(signal.default_int_handler):  # SIGTERM raises too, so the staging directory is removed
+    with handle_stop_signals(signal.default_int_handler):  # so that SIGTERM also cleans up
         class_name = export(flags.run, flags.output_directory, **cli.get_given_settings(flags))
     print(f"{flags.output_directory}: exported as {class_name}. Its README.md shows how to load it")
 

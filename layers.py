@@ -1,4 +1,4 @@
-"""The layers of the T, M, H and F blocks: attention, the MLPs and Mamba. extra_layers/ has the others.
+"""The layers of the T, M, H and F blocks: attention, MLPs and Mamba. extra_layers/ has the rest.
 
 Every layer maps (b, l, d) to (b, l, d). The letters in the shapes are:
 
@@ -6,8 +6,8 @@ Every layer maps (b, l, d) to (b, l, d). The letters in the shapes are:
     l  tokens in a sequence          N_x  the size of each channel's state
     d  the model's width             r    the rank of the projection to Δ
 
-Weights are float32, and torch.autocast sets the matmuls' dtype. Matrices are created uninitialized: param.py
-initializes them by the roles that roles.py infers, so a new layer needs no change there.
+Weights are float32, and torch.autocast sets the matmuls' dtype. Matrices are created uninitialized:
+param.py initializes them by the roles that roles.py infers, so a new layer needs no change there.
 """
 
 import math
@@ -30,7 +30,7 @@ class Context(NamedTuple):
     cos: Tensor  # of RoPE's angles at these positions: (l, 1, 2, head_dim / 2)
     sin: Tensor
     attention_scale: float
-    cache: dict | None  # None in training. In generation: layer → its state after the earlier tokens
+    cache: dict | None  # None in training. In generation: layer → its state so far
     values: Tensor | None = None  # the tokens' value embeddings: (b, l, d)
 
 
@@ -60,8 +60,9 @@ class RMSNorm(nn.Module):
 class Attention(nn.Module):
     """y = out(softmax(q kᵀ · scale) v), where a token attends only to itself and to earlier tokens.
 
-    RoPE rotates q and k by an angle proportional to the position, so q·k depends on the distance between tokens.
-    Several query heads may share one key and value head. Beyond the training length, attention is a sliding window.
+    RoPE rotates q and k by an angle proportional to the position, so q·k depends on the distance
+    between tokens. Several query heads may share one key and value head. Beyond the training
+    length, attention is a sliding window.
     """
 
     def __init__(self, config: Config, kv_ratio: int = 1, rope: bool = True):
@@ -82,7 +83,7 @@ class Attention(nn.Module):
         # --qk-norm makes the attention scores independent of the scale of the q and k weights.
         self.q_norm = RMSNorm(self.head_dim) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(self.head_dim) if config.qk_norm else nn.Identity()
-        # --key-shift lets a query match the token *before* a value, so one layer can copy what followed it earlier.
+        # --key-shift lets a query match the token *before* a value, so one layer can learn to copy.
         self.key_shift = nn.Parameter(torch.full((kv_heads, 1), 0.5)) if config.key_shift else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
@@ -143,8 +144,8 @@ class Conv(nn.Module):
 
     def __init__(self, channels: int, bias: bool = True):
         super().__init__()
-        self.taps = nn.Parameter(torch.empty(channels, 4).uniform_(-0.5, 0.5))  # nn.Conv1d's default init
-        # With a random bias, the gradient norms would differ from the hybrid study's Table 32 by 10%.
+        self.taps = nn.Parameter(torch.empty(channels, 4).uniform_(-0.5, 0.5))  # as in nn.Conv1d
+        # A random bias would put the gradient norms 10% off the hybrid study's Table 32.
         self.bias = nn.Parameter(torch.zeros(channels)) if bias else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
@@ -156,15 +157,16 @@ class Conv(nn.Module):
 
 
 class Mamba1(nn.Module):
-    """A selective SSM. Its state has a fixed size, whereas attention's KV cache grows with each token.
+    """A selective SSM. Its state has a fixed size, whereas attention's KV cache grows per token.
 
     Each of the N_u channels has a state h of size N_x. For each token, with u the channel's input:
 
         h ← exp(Δ·A)·h + Δ·B·u        decay the state, and add the input
         y = (C·h + D·u) · silu(z)     project the state, add a skip connection, and gate
 
-    A < 0 holds the decay rates. "Selective" means that Δ, B and C are functions of the token.
-    A large step size Δ replaces the state with this token's input, and a small Δ leaves the state unchanged.
+    A < 0 holds the decay rates. "Selective" means that Δ, B and C are functions of the token. A
+    large step size Δ replaces the state with this token's input, and a small Δ leaves the state
+    unchanged.
     """
 
     def __init__(self, config: Config):
@@ -183,7 +185,7 @@ class Mamba1(nn.Module):
         self.dt_bias = init_dt_bias(N_u)
         self.B = Linear(N_u, N_x)
         self.C = Linear(N_u, N_x)
-        # A = -exp(A_log) is negative for any A_log. It is initialized to -1, -2, …, -N_x: a range of timescales.
+        # A = -exp(A_log) is always negative. It starts at -1, -2, …, -N_x: a range of timescales.
         self.A_log = nn.Parameter(torch.arange(1.0, N_x + 1).log().repeat(N_u, 1))
         self.D = nn.Parameter(torch.ones(N_u))
         self.out = Linear(N_u, d)
@@ -210,7 +212,7 @@ def get_ssm_sizes(config: Config) -> tuple[int, int]:
         return N_u, config.state_size
     N_x = divide_exactly(N_u, 16, "--grow-state needs an SSM width that 16 divides")
     if N_x > 256:
-        raise UserError(f"--grow-state gives a state size of {N_x} at this width, and the limit is 256")
+        raise UserError(f"--grow-state gives a state size of {N_x} at this width; the limit is 256")
     return N_u, N_x
 
 

@@ -1,4 +1,4 @@
-"""The language model: an embedding, a stack of blocks, a norm, and a head that outputs the next token's logits.
+"""The language model: an embedding, a stack of blocks, a norm, and a head that outputs logits.
 
 --arch is a pattern of letters, repeated to the depth. `BLOCKS` defines each letter.
 """
@@ -26,7 +26,7 @@ def build_mamba(config: Config) -> nn.Module:
 
 
 def build_nope_attention(config: Config) -> nn.Module:
-    """Nemotron-H's attention has no positional encoding (NoPE), because its Mamba layers encode the order."""
+    """Nemotron-H's attention has no positional encoding: its Mamba layers encode the order."""
     return layers.Attention(config, kv_ratio=4, rope=False)
 
 
@@ -52,7 +52,7 @@ class Block(nn.Module):
         self.stages = nn.ModuleList()
         for stage in BLOCKS[letter]:
             self.stages.append(nn.ModuleList(build_layer(config) for build_layer in stage))
-            has_own_norm = hasattr(self.stages[-1].get_submodule("0"), "norm_type")  # as Pythia's layers have
+            has_own_norm = hasattr(self.stages[-1].get_submodule("0"), "norm_type")  # as in Pythia
             self.norms.append(nn.Identity() if has_own_norm else layers.RMSNorm(config.width))
 
     def forward(self, x: Tensor, context: layers.Context) -> Tensor:
@@ -73,7 +73,7 @@ class Model(nn.Module):
         self.config = config
         self.attention_scale = param.attention_scale(config)
         self.logit_scale = param.logit_scale(config)
-        self.use_fused_loss = False  # set by trainer.py, after it has compared the two forms of the loss
+        self.use_fused_loss = False  # trainer.py sets it, after comparing the two forms of the loss
 
         self.embedding = build_embedding(vocab_size, d)
         self.blocks = nn.ModuleList()
@@ -86,7 +86,7 @@ class Model(nn.Module):
             self.head.weight = self.embedding.weight
 
         # Two more tables, for the fast recipe. A lookup adds parameters, but no FLOPs.
-        has_attention = any(isinstance(module, layers.Attention) for module in self.blocks.modules())
+        has_attention = any(isinstance(x, layers.Attention) for x in self.blocks.modules())
         self.value_embedding = build_embedding(vocab_size, d) if config.value_embedding and has_attention else None
         self.bigram_embedding = build_embedding(config.bigram_rows, d) if config.bigram_rows else None
 
@@ -95,7 +95,7 @@ class Model(nn.Module):
         return self.compute_loss(self.compute_hidden(tokens), targets)
 
     def logits(self, tokens: Tensor, cache: dict | None = None) -> Tensor:
-        """(b, l) to (b, l, vocab_size). To continue a sequence, pass the same `cache`, initially empty, each time."""
+        """(b, l) to (b, l, vocab_size). To continue a sequence, pass the same `cache`, first {}."""
         return self.compute_logits(self.compute_hidden(tokens, cache))
 
     def compute_hidden(self, tokens: Tensor, cache: dict | None = None) -> Tensor:
@@ -103,7 +103,7 @@ class Model(nn.Module):
         return self.run_blocks(self.embedding(tokens), tokens, cache)
 
     def run_blocks(self, x: Tensor, tokens: Tensor, cache: dict | None = None) -> Tensor:
-        """From the embeddings to the head's input. x is the residual stream, to which every layer adds."""
+        """From the embeddings to the head's input. Every layer adds to x, the residual stream."""
         length = x.shape[1]
         start = 0
         if cache is not None:
@@ -182,14 +182,14 @@ def get_block_letters(config: Config) -> str:
 
 
 def get_expand_factors(config: Config) -> list[int]:
-    """Each block's N_u / d. `tapering` is 1, 2, 4 over the thirds of the depth, and `reverse` 4, 2, 1."""
+    """Each block's N_u / d. `tapering` is 1, 2, 4 by thirds of the depth; `reverse` 4, 2, 1."""
     depth = config.depth
     if config.expand in ("tapering", "reverse"):
         thirds = [int(3 * (block + 0.5) / depth) for block in range(depth)]
         increasing = [2**third for third in thirds]
         return increasing if config.expand == "tapering" else increasing[::-1]
 
-    pattern = [1, 4] if config.expand == "alternating" else [int(factor) for factor in config.expand.split(",")]
+    pattern = [1, 4] if config.expand == "alternating" else [int(x) for x in config.expand.split(",")]
     if depth < len(pattern):
         raise UserError(f"--depth {depth} is shorter than the pattern --expand {config.expand}")
     return (pattern * depth)[:depth]

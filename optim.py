@@ -1,7 +1,8 @@
 """The optimizers (AdamW, SGD, Sophia, Muon) and the LR schedules.
 
-At each step a tensor's LR is  η × the schedule × its group's factor,  and param.py decides the factors.
-Each optimizer updates a whole group per call, with no GPU synchronization, so a CUDA graph can capture the step.
+At each step a tensor's LR is  η × the schedule × its group's factor,  and param.py decides the
+factors. Each optimizer updates a whole group per call, with no GPU synchronization, so a CUDA graph
+can capture the step.
 """
 
 import math
@@ -22,7 +23,7 @@ def get_lr_multiplier(step: int, config: Config) -> float:
     """The schedule: the fraction of the peak LR at a step, counted from 0."""
     warmup_steps = get_warmup_steps(config)
     warmup = (step + 1) / warmup_steps if step < warmup_steps else 1.0
-    if config.schedule == "wsd":  # warmup, stable, decay. In a short run the two ramps intersect below the peak
+    if config.schedule == "wsd":  # warmup, stable, decay. In a short run the two ramps intersect
         return min(warmup, (config.steps - step) / get_cooldown_steps(config))
     if config.schedule == "constant" or step < warmup_steps:
         return warmup
@@ -61,7 +62,7 @@ def make_optimizers(model: nn.Module, config: Config, base_model: nn.Module | No
     """One optimizer, or two under Muon: AdamW updates the tensors that are not hidden matrices."""
     groups = param.build_param_groups(model, config, base_model)
     device = next(model.parameters()).device
-    for group in groups:  # a CUDA graph captures a float as a constant, but reads a tensor on each replay
+    for group in groups:  # a CUDA graph freezes a float, but reads a tensor on each replay
         group["lr"] = torch.zeros((), device=device) if device.type == "cuda" and not config.fsdp else 0.0
 
     def build_adamw(groups: list[dict]) -> AdamW:
@@ -87,7 +88,8 @@ def make_optimizers(model: nn.Module, config: Config, base_model: nn.Module | No
 class Muon(Optimizer):
     """Muon (Jordan et al., 2024), for matrices:  W ← W - lr · orthogonalize(momentum).
 
-    A few singular values dominate a gradient. Muon sets them all to about 1, so all directions get equal updates.
+    A few singular values dominate a gradient. Muon sets them all to about 1, so all directions get
+    equal updates.
     """
 
     def __init__(
@@ -114,7 +116,7 @@ class Muon(Optimizer):
             updates = list(torch._foreach_mul(momenta, self.momentum))
             torch._foreach_add_(updates, gradients, alpha=1 - self.momentum)
 
-            updates_by_shape = defaultdict(list)  # matrices of one shape are orthogonalized as a batch
+            updates_by_shape = defaultdict(list)  # each shape is orthogonalized as a batch
             for update in updates:
                 updates_by_shape[update.shape].append(update)
             for matrices in updates_by_shape.values():
@@ -122,24 +124,25 @@ class Muon(Optimizer):
             apply_update(group, updates)
 
     def transform_batch(self, batch: Tensor, is_stacked: bool) -> Tensor:
-        x = batch.flatten(0, -3) if is_stacked else batch.flatten(2)  # a stack of experts, or a conv's kernel
+        x = batch.flatten(0, -3) if is_stacked else batch.flatten(2)  # experts, or a conv's kernel
         x = orthogonalize(x, self.dtype, self.iteration_count)
         return (normalize_rows(x) if self.even_rows else x).view_as(batch)
 
     def map_matrices(self, function: Callable[[Tensor], Tensor], matrices: list[Tensor]) -> None:
-        """In place. With several processes, trainer.py replaces this to divide the matrices among them."""
+        """In place. With several processes, trainer.py replaces this to divide the work."""
         torch._foreach_copy_(matrices, function(torch.stack(matrices)).unbind())
 
 
 # A Newton-Schulz iteration (a, b, c) maps each singular value s to a·s + b·s³ + c·s⁵.
 NEWTON_SCHULZ_COEFFICIENTS = {
     5: [(3.4445, -4.7750, 2.0315)] * 5,  # Jordan's: maps 0.002 ≤ s ≤ 1 to between 0.68 and 1.21
-    3: [(8.14, -23.0368, 16.3967), (3.8518, -2.764, 0.5084), (3.1586, -2.2837, 0.4577)],  # 0.005 ≤ s ≤ 1 to 1 ± 0.52
+    # It maps 0.005 ≤ s ≤ 1 to 1 ± 0.52.
+    3: [(8.14, -23.0368, 16.3967), (3.8518, -2.764, 0.5084), (3.1586, -2.2837, 0.4577)],
 }
 
 
 def orthogonalize(x: Tensor, dtype: torch.dtype | None, iteration_count: int) -> Tensor:
-    """Map the singular values of each matrix to roughly 1, by matmuls in `dtype`. x is (matrices, rows, columns)."""
+    """Map the singular values to about 1, by matmuls in `dtype`. x is (matrices, rows, columns)."""
     is_wide = x.shape[1] <= x.shape[2]  # use the smaller Gram matrix: x xᵀ or xᵀx
     frobenius_norm = x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     x = x.to(dtype) / frobenius_norm.to(dtype)  # now no singular value exceeds 1
@@ -151,7 +154,7 @@ def orthogonalize(x: Tensor, dtype: torch.dtype | None, iteration_count: int) ->
 
 
 def normalize_rows(x: Tensor) -> Tensor:
-    """Equalize the row norms, keeping the total norm: a tall orthogonal matrix can update neurons very unequally."""
+    """Equalize the row norms, keeping the total: a tall orthogonal matrix's are very unequal."""
     short_dim = 2 if x.shape[1] >= x.shape[2] else 1
     squared_norms = (x * x).sum(short_dim, keepdim=True)
     mean_squared_norm = squared_norms.mean((1, 2), keepdim=True)
@@ -161,7 +164,8 @@ def normalize_rows(x: Tensor) -> Tensor:
 class Sophia(Optimizer):
     """SophiaG (Liu et al., 2023): θ ← θ - lr · clip(m / (ρ · tokens_per_step · h), ±1).
 
-    m is the momentum, and h estimates the Hessian's diagonal, so directions of low curvature get larger updates.
+    m is the momentum, and h estimates the Hessian's diagonal, so directions of low curvature get
+    larger updates.
     """
 
     BETA1 = 0.965
@@ -175,7 +179,7 @@ class Sophia(Optimizer):
 
     @torch.no_grad()
     def update_hessian(self, sampled_gradients: dict[Tensor, Tensor]) -> None:
-        """h ← β₂·h + (1 - β₂)·ĝ², where ĝ is the gradient for labels sampled from the model's own predictions."""
+        """h ← β₂·h + (1 - β₂)·ĝ², where ĝ is the gradient for labels sampled from the model."""
         for group in self.param_groups:
             gradients = [sampled_gradients[tensor] for tensor in group["params"]]
             hessians = get_state(self, group, "hessian")
@@ -187,7 +191,7 @@ class Sophia(Optimizer):
         scale = self.RHO * self.tokens_per_step
         for group in iterate_active_groups(self):
             momenta = get_state(self, group, "momentum")
-            torch._foreach_lerp_(momenta, [tensor.grad for tensor in group["params"]], 1 - self.BETA1)
+            torch._foreach_lerp_(momenta, [x.grad for x in group["params"]], 1 - self.BETA1)
             curvatures = torch._foreach_add(get_state(self, group, "hessian"), 1e-15 / scale)
             updates = list(torch._foreach_div(momenta, curvatures))
             torch._foreach_div_(updates, scale)

@@ -1,4 +1,4 @@
-"""Data parallelism over the processes that torchrun starts, one per GPU. With one process, each function is a no-op."""
+"""Data parallelism over torchrun's processes, one per GPU. With one process, these are no-ops."""
 
 import atexit
 import math
@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from config import Config, UserError
 
 PROCESS_GROUP_TIMEOUT = timedelta(days=1)  # another node may still be tokenizing
-tensor_group: Any = None  # the group for gradients. It keeps torch's default timeout, to detect a failed rank
+tensor_group: Any = None  # for gradients. It keeps torch's timeout, to detect a failed rank
 
 
 def get_world_size() -> int:
@@ -32,7 +32,8 @@ def get_rank() -> int:
 
 def get_local_world_size() -> int:
     """The number of ranks on this node, or 1 if the launcher does not report it."""
-    slurm_task_count = os.environ.get("SLURM_TASKS_PER_NODE") if get_world_size() > 1 else None  # such as 4(x2)
+    # Such as 4(x2).
+    slurm_task_count = os.environ.get("SLURM_TASKS_PER_NODE") if get_world_size() > 1 else None
     value = os.environ.get("LOCAL_WORLD_SIZE") or slurm_task_count or "1"
     return int(re.split(r"\D", value)[0])
 
@@ -59,7 +60,7 @@ def init_process_group(device: str) -> Iterator[None]:
         yield
         return
     gpu = set_local_gpu() if device == "cuda" else None
-    if not dist.is_initialized():  # once per process: a second rendezvous would read the first one's addresses
+    if not dist.is_initialized():  # once: a second rendezvous would read the first's addresses
         try:
             dist.init_process_group("gloo", timeout=PROCESS_GROUP_TIMEOUT)
         except RuntimeError as error:
@@ -68,7 +69,7 @@ def init_process_group(device: str) -> Iterator[None]:
                 "set GLOO_SOCKET_IFNAME to its network interface, such as eth0"
             ) from None
     tensor_group = create_tensor_group(gpu)
-    atexit.unregister(dist.destroy_process_group)  # after an exception, it could block on the other ranks
+    atexit.unregister(dist.destroy_process_group)  # it could block on the other ranks
     yield
     tensor_group = None
     atexit.register(dist.destroy_process_group)
@@ -86,7 +87,7 @@ def wrap_ddp(model: nn.Module) -> nn.Module:
 
 
 def maybe_no_sync(model: Any, sync: bool) -> AbstractContextManager:
-    """FSDP reduces every micro-batch within a copy of the model, because an unreduced gradient is not sharded."""
+    """FSDP reduces each micro-batch within a model copy: an unreduced gradient is unsharded."""
     if hasattr(model, "set_requires_all_reduce"):  # between the copies
         model.set_requires_all_reduce(sync)
     return model.no_sync() if isinstance(model, DistributedDataParallel) and not sync else nullcontext()
@@ -114,7 +115,7 @@ def to_plain_tensor(x: Any) -> Tensor:
 
 
 def call_with_weights(model: Any, function: Callable[[], Tensor]) -> Tensor:
-    """FSDP gathers the weights only for `forward`. This does the same for a function that calls other methods."""
+    """FSDP gathers the weights only for `forward`. This does so for any `function`."""
     return model.call_with_weights(function) if hasattr(model, "call_with_weights") else function()
 
 
@@ -143,7 +144,7 @@ def all_gather_objects(value: Any) -> list:
 
 
 def broadcast_from_rank0(function: Callable[[], Any]) -> Any:
-    """Call `function` on rank 0. Every rank returns its result, or raises its UserError or OSError."""
+    """Call `function` on rank 0. Every rank gets its result, UserError or OSError."""
     if get_world_size() == 1:
         return function()
     message: list[Any] = [None]
@@ -159,7 +160,7 @@ def broadcast_from_rank0(function: Callable[[], Any]) -> Any:
 
 
 def is_same_on_all_ranks(value: Any) -> bool:
-    """False also if another rank does not call this within a minute, as when it is waiting in a collective."""
+    """False also if a rank does not call this within a minute, as when it is in a collective."""
     if get_world_size() > 1:
         try:
             dist.monitored_barrier(timeout=timedelta(minutes=1))

@@ -1,9 +1,10 @@
-"""Each tensor's initialization, learning rate (LR) and weight decay. Every such rule is in this file.
+"""Each tensor's initialization, learning rate (LR) and weight decay. Every such rule is here.
 
-The problem: Adam changes every weight by about its LR, and a layer's output sums d of those changes. So the same
-LR changes the output of a model twice as wide twice as much, and the optimal LR decreases as the model grows.
-A *scheme* gives each type of tensor its own initialization and its own multiple of one base LR, η. Under a good
-scheme the optimal η is the same at every size, so it can be tuned on a small model. docs/why.md has the details.
+The problem: Adam changes every weight by about its LR, and a layer's output sums d of those
+changes. So the same LR changes the output of a model twice as wide twice as much, and the optimal
+LR decreases as the model grows. A *scheme* gives each type of tensor its own initialization and its
+own multiple of one base LR, η. Under a good scheme the optimal η is the same at every size, so it
+can be tuned on a small model. docs/why.md has the details.
 
 d is the width, N_u the SSM's inner width, and N_x its state size. LRs are in units of η.
 """
@@ -21,18 +22,18 @@ from roles import Role, find_roles
 
 # η for each optimizer: under the schemes that scale with the width, and under sp at width 256.
 DEFAULT_LR = {"adamw": (1.0, 0.003), "sgd": (30.0, 0.3), "sophia": (0.1, 0.001), "muon": (1.0, 0.01)}
-MUON_RATIO = 0.04  # measured: it puts Muon's and AdamW's tensors near their optima together, at η = 1
+MUON_RATIO = 0.04  # measured: Muon's and AdamW's tensors are then both near their optima at η = 1
 
 
 def schemes(config: Config, N_u: int = 1, N_x: int = 1) -> dict[str, dict[str, float]]:
-    """Each scheme's rules. `<role>_init` is a standard deviation and `<role>_lr` an LR; roles.py lists the roles.
+    """Each scheme's rules. `<role>_init` is a standard deviation, and `<role>_lr` an LR.
 
     A role with no `<role>_lr` uses `lr`. `a | b` is the scheme a with the overrides b.
     """
     d = config.width
     head_dim = config.head_dim
 
-    # The standard parameterization: the initial activations are of order 1, and all tensors share one LR.
+    # The standard parameterization: initial activations of order 1, and one LR for all tensors.
     sp = dict(
         lr=1,
         muon=1,  # the LR of the matrices that Muon updates, under --optimizer muon
@@ -50,28 +51,29 @@ def schemes(config: Config, N_u: int = 1, N_x: int = 1) -> dict[str, dict[str, f
         embedding_init=1,
         embedding_lr=1,  # a token reads one row of the embedding, so there is no sum to cancel
         head_init=0,
-        tied_logit_scale=1 / d,  # a tied head has the embedding's LR, so the 1/d scales its output instead
+        tied_logit_scale=1 / d,  # a tied head has the embedding's LR, so 1/d scales its output
     )
 
-    # The hybrid study's block-wise schemes: mup, with rules for Mamba-1's A, B and C derived from SSM theory.
+    # The hybrid study's block-wise schemes: mup, with SSM theory's rules for Mamba-1's A, B and C.
     # Their LRs can be of order 1, at which weight decay would drive B and C to zero.
     ssm = dict(B_init=(N_x / N_u) ** 0.5, C_init=(N_x * N_u) ** -0.5, B_decay=0, C_decay=0)
     exact = dict(A_lr=N_u / 512, B_lr=(512 / N_u) ** 0.5, C_lr=(512 / N_u) ** 0.5 / N_x)
     approximate = dict(A_lr=1 / N_u, B_lr=N_x**0.5 / N_u, C_lr=1 / (N_x * N_u**0.5))
 
-    # The embedding study's two baselines. Its "SP" divides every LR by d, even the embedding's. Its μP is the
-    # textbook's. They differ in four rules, and it finds that the embedding's LR is the one that matters.
+    # The embedding study's two baselines. Its "SP" divides every LR by d, even the embedding's. Its
+    # μP is the textbook's. They differ in four rules, and it finds that the embedding's LR is the
+    # one that matters.
     scaled = dict(embedding_lr=1 / d, norm_lr=1 / d, head_init=d**-0.5, attention_scale=head_dim**-0.5)
     textbook = dict(embedding_lr=1, norm_lr=1 / config.base_width, head_init=1 / d, attention_scale=1 / head_dim)
 
     # Ours, for --recipe fast: mup with each role at its own optimal LR. The constants are measured.
     tuned = dict(
-        muon=0.065 * (64 / d) ** 0.25,  # measured: a wider matrix has more noise-dominated singular directions
+        muon=0.065 * (64 / d) ** 0.25,  # measured: more of a wider matrix's directions are noise
         embedding_lr=0.33,
         head_init=d**-0.5,  # with a zero head, no gradient reaches the blocks in the first step
         head_lr=2 / d,
         head_decay=0,
-        # Derived: a gain or a bias affects one channel, so as for the embedding there is no sum to cancel.
+        # Derived: a gain or a bias affects one channel, so there is no sum to cancel.
         norm_lr=0.02,
         small_lr=0.02,
         A_lr=0.02,
@@ -123,14 +125,14 @@ def get_rule(name: str, tensor: Tensor, tensor_role: Role, config: Config) -> Ru
     # 1. The scheme's own rules.
     std = scheme.get(f"{role}_init", scheme["hidden_init"] if role in PROJECTION_ROLES else None)
     lr = scheme.get(f"{role}_lr", scheme["lr"])
-    if role == "embedding":  # derived: an input layer that sums n inputs is a lookup table, divided by √n
+    if role == "embedding":  # derived: an input layer that sums n inputs is a table, divided by √n
         std = scheme["embedding_init"] / tensor_role.input_count**0.5
         lr /= tensor_role.input_count**0.5
-    if name == "bigram_embedding.weight":  # measured: most bigrams are rare, so their gradients are mostly noise
+    if name == "bigram_embedding.weight":  # measured: rare bigrams' gradients are mostly noise
         std = 0.0
         lr *= 0.3
 
-    # 2. Muon's update is an orthogonal matrix. Derived: √(fan_out / fan_in) makes it change the outputs by the same
+    # 2. Muon's update is orthogonal. Derived: √(fan_out / fan_in) changes the outputs by the same
     #    amount whatever the shape. The hybrid study uses η itself, and only scales tall matrices.
     uses_muon = config.optimizer == "muon" and role == "hidden"
     shape_factor = 1.0
@@ -139,18 +141,18 @@ def get_rule(name: str, tensor: Tensor, tensor_role: Role, config: Config) -> Ru
         shape_factor = aspect_ratio**0.5 if config.muon_recipe == "transfer" else max(1, aspect_ratio) ** 0.5
         lr = shape_factor * (scheme["muon"] if config.muon_recipe == "transfer" else 1)
 
-    # Rules 3 to 5 belong to the fast recipe. Under `paper` their three exponents are 0, so they have no effect.
+    # Rules 3 to 5 belong to the fast recipe. Under `paper` their three exponents are 0.
 
-    # 3. Depth (derived). Every layer adds to the residual stream, so twice the layers must each add half as much.
+    # 3. Depth (derived). Every layer adds to the stream, so twice the layers each add half as much.
     if tensor_role.name == "output":
         lr *= (REFERENCE_DEPTH / config.depth) ** config.depth_power
         if config.zero_out:  # measured: every block is initially the identity, at any depth
             std = 0.0
 
-    # 4. Batch (measured up to 9,216 tokens, assumed above). A less noisy gradient tolerates a larger LR.
+    # 4. Batch (measured up to 9,216 tokens). A less noisy gradient tolerates a larger LR.
     lr *= (config.tokens_per_step / REFERENCE_BATCH) ** config.batch_power
 
-    # 5. Step count (measured up to 4,000 steps, assumed above). A longer run has a smaller optimal LR.
+    # 5. Step count (measured up to 4,000 steps). A longer run has a smaller optimal LR.
     steps = config.horizon or config.steps
     lr *= (REFERENCE_STEPS / steps) ** config.steps_power
 
@@ -159,10 +161,10 @@ def get_rule(name: str, tensor: Tensor, tensor_role: Role, config: Config) -> Ru
     if role in (*PROJECTION_ROLES, "head") and config.optimizer != "sgd":
         decay = config.weight_decay * scheme.get(f"{role}_decay", 1)
     if config.decay_rule == "coupled":  # the hybrid study's
-        decay /= shape_factor  # as in Muon's own code, the shape factor scales the update and not the decay
+        decay /= shape_factor  # as in Muon's own code, it scales the update and not the decay
     elif config.decay_rule == "independent":  # the embedding study's
         decay /= lr
-    else:  # timescale (measured): at λ = 0.1 a weight decays by a factor of e in `steps` steps, whatever its LR
+    else:  # timescale (measured): at λ = 0.1 a weight decays by e over the run, at any LR
         decay *= 10 / steps / (lr * get_base_lr(config))
 
     if role == "embedding" and config.freeze_embedding:
@@ -187,9 +189,9 @@ def get_scheme(config: Config, N_u: int = 1, N_x: int = 1) -> dict[str, float]:
 
 
 def rules(model: nn.Module, config: Config, base_model: nn.Module | None = None) -> dict[str, Rule]:
-    """A rule for each tensor of any model. `base_model`, the same model at another width, resolves unusual tensors."""
+    """A rule for each tensor of any model. `base_model` is that model at another width."""
     roles = find_roles(model, config, base_model)
-    return {name: get_rule(name, tensor, roles[name], config) for name, tensor in model.named_parameters()}
+    return {name: get_rule(name, x, roles[name], config) for name, x in model.named_parameters()}
 
 
 def initialise(model: nn.Module, config: Config, base_model: nn.Module | None = None) -> None:
@@ -203,7 +205,8 @@ def initialize_tensor(model: nn.Module, name: str, rule: Rule, config: Config) -
     tensor.requires_grad_(rule.lr > 0)
     if rule.std is not None:
         tensor.normal_(0, rule.std)
-    if config.mimetic_init and name.endswith(".k.weight"):  # measured: q·k then detects equal tokens from the start
+    # Measured: q·k then detects equal tokens from the start.
+    if config.mimetic_init and name.endswith(".k.weight"):
         layer = model.get_submodule(name.removesuffix(".k.weight"))
         if isinstance(layer, Attention):
             q_by_kv_head = layer.q.weight.view(len(tensor) // layer.head_dim, -1, tensor.shape[1])
@@ -211,7 +214,7 @@ def initialize_tensor(model: nn.Module, name: str, rule: Rule, config: Config) -
 
 
 def build_param_groups(model: nn.Module, config: Config, base_model: nn.Module | None = None) -> list[dict]:
-    """The optimizer's parameter groups: one for each combination of LR `factor` and weight decay."""
+    """The optimizer's parameter groups: one per combination of LR `factor` and weight decay."""
     groups: dict[tuple, dict] = {}
     for tensor, rule in zip(model.parameters(), rules(model, config, base_model).values(), strict=True):
         if rule.lr > 0:
@@ -239,7 +242,7 @@ def logit_scale(config: Config) -> float:
 
 
 def get_base_lr(config: Config) -> float:
-    """η: `config.lr`, or the default if it is unset, as it may be in a config for an external model."""
+    """η: `config.lr`, or the default if it is unset, as it may be for an external model."""
     return config.lr or get_default_lr(config)
 
 
@@ -247,7 +250,7 @@ def get_default_lr(config: Config) -> float:
     if config.optimizer not in DEFAULT_LR:
         raise UserError(f"--optimizer {config.optimizer} has no default LR: add one to DEFAULT_LR in param.py")
     scaled_lr, unscaled_lr = DEFAULT_LR[config.optimizer]
-    if get_scheme(config)["lr"] == 1:  # the scheme does not divide the LR by the width, so η must scale instead
+    if get_scheme(config)["lr"] == 1:  # the scheme does not divide the LR by the width, so η must
         width_factor = 1 if config.optimizer == "sgd" else 256 / config.width
         return get_grid_lr(get_grid_index(unscaled_lr * width_factor))
     if config.optimizer == "muon" and config.muon_recipe == "study":
@@ -256,7 +259,7 @@ def get_default_lr(config: Config) -> float:
 
 
 def get_grid_lr(index: int) -> float:
-    """…, 0.1, 0.3, 1, 3, 10, …: the LRs that defaults, grids and searches choose from. Index 0 is 1."""
+    """…, 0.1, 0.3, 1, 3, 10, …: the LRs of defaults, grids and searches. Index 0 is 1."""
     return float(f"{3 if index % 2 else 1}e{index // 2}")
 
 

@@ -1,4 +1,4 @@
-"""Across widths: test a pattern of blocks (check), or measure its activations (coords) or its updates (updates).
+"""Across widths: test blocks (check), or measure activations (coords) or updates (updates).
 For coords and updates, any setting takes multiple values.
 
 The implementation is in probes/.
@@ -10,12 +10,11 @@ from sweeps import start_server_early
 parser = cli.Parser("probe", __doc__)
 parser.add_argument("probe", choices=("check", "coords", "updates"))
 parser.add_switch("--json", "check: print the result as one JSON object", dest="as_json")
-parser.add_option(
-    "--window", cli.parse_int, "STEP", "updates: the steps to average (default: the last three quarters)", nargs=2
-)
+window_help = "updates: the steps to average (default: the last three quarters)"
+parser.add_option("--window", cli.parse_int, "STEP", window_help, nargs=2)
 parser.add_grid()  # the experiment file, and every setting
 if __name__ == "__main__":
-    flags = parser.parse_flags()  # before importing torch, so that --help and flag errors are immediate
+    flags = parser.parse_flags()  # before importing torch, so that --help is immediate
     if not flags.dry_run and flags.probe != "check":
         start_server_early()
 
@@ -30,10 +29,7 @@ from analysis.tables import format_csv
 from config import Config, UserError, format_flag
 from probes import measurements, reporting
 from probes.measurements import Measurements
-from probes.scaling import (
-    check_blocks,
-    check_scaling,  # noqa: F401 (part of the documented Python API)
-)
+from probes.scaling import check_blocks, check_scaling  # noqa: F401 (the Python API)
 from support.files import hold_lock, to_json, write_text
 from sweeps import grid
 from sweeps.directory import build_language_model_task, open_sweep, train_and_store
@@ -60,8 +56,8 @@ def plan_runs(flags: Namespace) -> tuple[list[Config], grid.Design]:
         if len({config.width for config in family}) < 2:
             raise UserError("a probe compares widths: give --width at least two values")
         if flags.window and not 1 <= flags.window[0] <= flags.window[1] <= family[0].steps:
-            raise UserError(f"--window takes two steps from 1 to {family[0].steps}, the lower first")
-        # Use one η at every width. Otherwise the probe would measure the default LR's scaling, not the scheme's.
+            raise UserError(f"--window takes two steps from 1 to {family[0].steps}, in order")
+        # One η at every width: the probe measures the scheme's scaling, not the default LR's.
         lr = param.get_base_lr(min(family, key=lambda config: config.width))
         for config in family:
             configs.append(fill_derived_settings(replace(config, lr=lr, compile=False, cuda_graph=False, track=None)))
@@ -81,12 +77,12 @@ def build_rows(results: dict[Config, Measurements], varied_names: list[str]) -> 
 
 def run_check(flags: Namespace) -> None:
     if flags.file or flags.laptop or flags.dry_run or flags.window or flags.workers or "out" in flags:
-        raise UserError("check takes only settings and --json: it runs in one process, and stores nothing")
+        raise UserError("check takes only settings and --json: it has no workers or files")
     settings = cli.get_given_settings(flags)
     widths = settings.pop("width", None)
     for name, values in settings.items():
         if len(values) > 1:
-            raise UserError(f"check takes one value for {format_flag(name)}: only --width takes several")
+            raise UserError(f"check takes one value for {format_flag(name)}, unlike --width")
     result, text = check_blocks({name: (values or [True])[0] for name, values in settings.items()}, widths)
     print(to_json(result, indent=1) if flags.as_json else text)
     sys.exit(0 if result["passed"] else 1)
@@ -96,14 +92,14 @@ def main(flags: Namespace) -> None:
     if flags.probe == "check":
         return run_check(flags)
     if flags.as_json:
-        raise UserError(f"--json is for check: {flags.probe} writes its measurements to {flags.probe}.csv")
+        raise UserError(f"--json is for check: the measurements are in {flags.probe}.csv")
     configs, design = plan_runs(flags)
     varied_names = grid.get_varied_settings(configs)
     if flags.dry_run:
         labels = [grid.format_label(config, varied_names) for config in configs]
         print(*labels, f"{len(configs)} runs", sep="\n")
         return
-    if any(config.tokens_per_parameter for config in configs):  # otherwise each width would form its own group
+    if any(config.tokens_per_parameter for config in configs):  # else each width is a group
         varied_names = [name for name in varied_names if name != "steps"]
 
     measure = partial(measurements.measure_run, flags.probe, flags.window)

@@ -1,4 +1,4 @@
-"""Each tensor's role in a model: ours, one from transformers, or your own. param.py has the rules for each role.
+"""Each tensor's role in a model: ours, transformers', or your own. param.py has each role's rules.
 
 A role comes from the first of these that applies:
 
@@ -18,15 +18,17 @@ from torch import Tensor, nn
 
 from config import Config, UserError
 
-# `output` is a hidden matrix that writes to the residual stream. `small` is a bias, a gate or a depthwise conv.
+# `output` is a hidden matrix that writes to the stream. `small` is a bias, gate or depthwise conv.
 ROLE_NAMES = ("embedding", "hidden", "output", "head", "norm", "small", "A", "B", "C", "dt")
 SSM_ROLES = {"B": "B", "C": "C"} | dict.fromkeys("dt dt_down dt_up dt_proj beta rate blend angles".split(), "dt")
 HEAD_NAMES = r"(lm_)?head\.weight"
 INPUT_PROJECTION_NAMES = r"(q|k|v|query|key|value)(_proj)?"
 OUTPUT_NAMES = r"out|down|(o|out|down)_proj"
-OTHER_OUTPUT_NAMES = r"o|wo|w2|(c_)?proj|fc2|linear2|dense(_4h_to_h)?|output|(to|w|fc)_out"  # in a repeated layer
+# Only in a repeated layer.
+OTHER_OUTPUT_NAMES = r"o|wo|w2|(c_)?proj|fc2|linear2|dense(_4h_to_h)?|output|(to|w|fc)_out"
 TABLE_NAMES = r"(.*_)?(pos|positions?|positional|pe|wpe|emb|embed|embeddings?|tokens?)(_.*)?"
-REPARAMETRIZED_SUFFIX = r"parametrizations\.weight\.original1?$|weight_(v|orig)$"  # weight norm and spectral norm
+# Of weight norm and spectral norm.
+REPARAMETRIZED_SUFFIX = r"parametrizations\.weight\.original1?$|weight_(v|orig)$"
 ROLES_EXAMPLE = 'set, for example, model.roles = {"encoder": "embedding", "output": "head"}'
 CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -51,7 +53,7 @@ def find_roles(model: nn.Module, config: Config, base_model: nn.Module | None = 
         )
         role = describe_matrix(tensor, module)._replace(is_declared=name in declared)
         if role_name is None and tensor.shape[-2:] == (config.seq_len, config.width) and base_model is not None:
-            is_table = get_base_tensor(base_model, name).shape[-2] == config.seq_len  # learned positions
+            is_table = get_base_tensor(base_model, name).shape[-2] == config.seq_len  # positions
             role_name = "embedding" if is_table else None
         if base_model is not None and role_name in ("hidden", None) and not role.is_declared:
             base_role = describe_matrix(get_base_tensor(base_model, name), module)
@@ -70,15 +72,16 @@ def get_parent_module(model: nn.Module, tensor_name: str) -> nn.Module:
 
 
 def find_declared_roles(model: nn.Module) -> dict[str, str]:
-    """Apply each module's `roles`. An outer module overrides an inner one, and a later key an earlier one."""
+    """Apply each module's `roles`. Outer modules override inner ones, and later keys earlier."""
     declared = {}
     for prefix, module in reversed(list(model.named_modules())):
-        module_roles = inspect.getattr_static(module, "roles", {})  # not a submodule, nor a wrapped model's attribute
+        # Not a submodule of that name, nor a wrapped model's attribute.
+        module_roles = inspect.getattr_static(module, "roles", {})
         for key, role in module_roles.items():
             if role not in ROLE_NAMES:
                 raise UserError(f"roles[{key!r}] is {role!r}: choose from {', '.join(ROLE_NAMES)}")
             names = [name for name, _ in module.named_parameters(remove_duplicate=False)]
-            matches = [name for name in names if fnmatchcase(name, key) or fnmatchcase(name, f"{key}.*")]
+            matches = [x for x in names if fnmatchcase(x, key) or fnmatchcase(x, f"{key}.*")]
             if not matches:
                 raise UserError(f"the key {key!r} of {type(module).__name__}.roles matches no tensor or module")
             for name in matches:  # a module or a glob does not turn biases and gains into matrices
@@ -96,7 +99,7 @@ def get_role_by_type(name: str, tensor: Tensor, module: nn.Module) -> str | None
             return "embedding"
         if tensor.ndim == 1 or isinstance(module, nn.LayerNorm | nn.RMSNorm):
             return "norm"
-        if isinstance(module, CONVS) and module.groups == module.in_channels > 1:  # depthwise: no sum over the width
+        if isinstance(module, CONVS) and module.groups == module.in_channels > 1:  # depthwise
             return "small"
         if isinstance(module, nn.Bilinear):  # it sums d² terms, for which there is no rule
             raise UserError(f"{name} belongs to an nn.Bilinear, which has no scaling rule: give it one in model.roles")
@@ -113,7 +116,7 @@ def is_expert_stack(tensor: Tensor, module: nn.Module) -> bool:
 
 
 def describe_matrix(tensor: Tensor, module: nn.Module) -> Role:
-    """Its fan-out and fan-in. The layout is nn.Linear's, (…, out, in), unless the module is known to transpose it."""
+    """Its fan-out and fan-in. The layout is nn.Linear's, (…, out, in), with known exceptions."""
     if tensor.ndim < 2:
         return Role("")
     if isinstance(module, CONVS):
@@ -134,7 +137,7 @@ def get_base_tensor(base_model: nn.Module, name: str) -> Tensor:
 
 
 def infer_role_from_growth(role: Role, base_role: Role) -> Role:
-    """A sum over a dimension that grows makes a hidden matrix. With a fixed fan-in, it is an input layer."""
+    """A sum over a growing dimension is a hidden matrix. A fixed fan-in is an input layer."""
     if role.fan_in != base_role.fan_in:
         return role._replace(name="hidden")
     if role.fan_out != base_role.fan_out:
@@ -168,10 +171,10 @@ def check_sizes(model: nn.Module, roles: dict[str, Role], config: Config, base_m
         raise UserError(f"width {config.width} does not match the model, whose {embeddings[0]} is {shape}")
     if base_model is not None:
         if all(tensor.shape == get_base_tensor(base_model, name).shape for name, tensor in tensors.items()):
-            raise UserError("base_model has the same shapes as the model: it must have another width")
+            raise UserError("base_model has the same shapes as the model: it needs another width")
         return
 
-    # A hidden matrix reads the width, or another matrix's output, which may be fused with up to three gates.
+    # A hidden matrix reads the width, or a matrix's output, maybe fused with up to three gates.
     fan_outs = {role.fan_out / count for role in roles.values() if role.name == "hidden" for count in (1, 2, 3, 4)}
     for name in list_outer_matrices(roles):
         input_size = getattr(get_parent_module(model, name), "in_channels", roles[name].fan_in)
@@ -181,7 +184,7 @@ def check_sizes(model: nn.Module, roles: dict[str, Role], config: Config, base_m
 
 def list_outer_matrices(roles: dict[str, Role]) -> list[str]:
     """The matrices that might be an input layer or the head."""
-    matrices = [name for name, role in roles.items() if role.name == "hidden" and not role.is_declared]
+    matrices = [name for name, x in roles.items() if x.name == "hidden" and not x.is_declared]
     return [name for name in matrices if not is_in_repeated_layer(name)]
 
 
@@ -197,7 +200,7 @@ def mark_head(model: nn.Module, roles: dict[str, Role], config: Config, base_mod
     declared_head = getattr(model, "get_output_embeddings", lambda: None)()
     heads = [x for x in matrices if get_parent_module(model, x) is declared_head or re.fullmatch(HEAD_NAMES, x)]
     if not heads and not config.tie:
-        if base_model is None:  # if the vocabulary size equals the width, only the position distinguishes the head
+        if base_model is None:  # if the vocabulary size equals the width, only the position tells
             candidates = [x for x in matrices if roles[x].fan_out != config.width or x.count(".") == 1]
             heads = [x for x in candidates if any(len(table) == roles[x].fan_out for table in tables)][-1:]
         else:
@@ -215,7 +218,7 @@ def mark_head(model: nn.Module, roles: dict[str, Role], config: Config, base_mod
 
 def mark_output_projections(model: nn.Module, roles: dict[str, Role], config: Config) -> None:
     """In each layer, find the matrix that writes to the residual stream."""
-    layers: dict[str, dict[str, str]] = {}  # a layer's name → its matrices' short names → their full names
+    layers: dict[str, dict[str, str]] = {}  # layer → its matrices' short names → their full names
     for name, role in roles.items():
         if role.name in ("hidden", "output") and not isinstance(
             get_parent_module(model, name), nn.RNNBase | nn.RNNCellBase

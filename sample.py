@@ -12,10 +12,10 @@ parser.add_argument("run", type=Path, help="a run's directory")
 parser.add_option("--prompt", str, "TEXT", "the text to continue (default: start a new document)", default="")
 parser.add_option("--tokens", cli.parse_positive_int, "N", "number of tokens to generate (default: 400)", default=400)
 parser.add_option("--temperature", float, "X", "0 is greedy decoding (default: 0.8)", default=0.8)
-parser.add_option("--top-k", cli.parse_positive_int, "N", "sample from the N most probable tokens only")
+parser.add_option("--top-k", cli.parse_positive_int, "N", "sample from the N likeliest tokens")
 parser.add_settings("seed", "device", "dtype", "threads", "allow_code_change")
 if __name__ == "__main__":
-    flags = parser.parse_flags()  # before importing torch, so that --help and flag errors are immediate
+    flags = parser.parse_flags()  # before importing torch, so that --help is immediate
 
 import itertools
 import math
@@ -63,7 +63,7 @@ def generate(
 
 
 def decode_stream(tokens: Iterable[int], tokenizer: Tokenizer, context_tokens: list[int]) -> Iterator[str]:
-    """Decode incrementally. A character may span several tokens, and a token's spaces depend on the previous one."""
+    """A character may span tokens, and a token's spaces depend on the previous token."""
 
     def decode(tokens: list[int]) -> str:
         return tokenizer.decode(tokens).decode(errors="replace")
@@ -86,7 +86,7 @@ def main(flags: Namespace) -> None:
     model = load_model(flags.run, **cli.get_given_settings(flags))
     torch.set_num_threads(model.config.threads or select_thread_count())
     tokenizer = get_tokenizer(model.config.tokenizer)
-    prompt = tokenizer.encode(flags.prompt).tolist() or [tokenizer.end_of_text]  # which precedes every document
+    prompt = tokenizer.encode(flags.prompt).tolist() or [tokenizer.end_of_text]  # a new document
     tokens = generate(model, prompt, flags.temperature, flags.top_k, model.config.seed)
     print(flags.prompt, end="", flush=True)
     for text in decode_stream(itertools.islice(tokens, flags.tokens), tokenizer, prompt):

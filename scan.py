@@ -2,13 +2,14 @@
 
     h[t] = exp(Δ[t]·A)·h[t-1] + Δ[t]·u[t]·B[t]        y[t] = (Σ_n C[t]·h[t] + D·u[t])·silu(z[t])
 
-Each thread processes one channel of one sequence in time order, a chunk of steps at a time. Every tensor below
-holds one value per thread, and a tuple of tensors is a chunk in registers. Only the inputs, the outputs and each
-chunk's initial state reach global memory: 12 bytes per token and channel in the bfloat16 forward pass, against
-16 exponentials, which are the bottleneck. docs/scan.md has a diagram.
+Each thread processes one channel of one sequence in time order, a chunk of steps at a time. Every
+tensor below holds one value per thread, and a tuple of tensors is a chunk in registers. Only the
+inputs, the outputs and each chunk's initial state reach global memory: 12 bytes per token and
+channel in the bfloat16 forward pass, against 16 exponentials, which are the bottleneck.
+docs/scan.md has a diagram.
 
-ops/ converts the tensors' layout and pads them to whole chunks and warps, so the scan needs no mask.
-The conv has a mask, for windows that extend past either end of a sequence.
+ops/ converts the tensors' layout and pads them to whole chunks and warps, so the scan needs no
+mask. The conv has a mask, for windows that extend past either end of a sequence.
 """
 
 import torch
@@ -21,7 +22,7 @@ from ops import layout
 CHUNK = tl.constexpr(layout.CHUNK)
 WARP = tl.constexpr(32)
 LOG2E = tl.constexpr(1.4426950408889634)
-TARGET_THREAD_COUNT = 2**16  # with at most a third as many sequences × channels, time is split into segments too
+TARGET_THREAD_COUNT = 2**16  # with under a third as many sequences × channels, time is split too
 CONV_TILE = tl.constexpr(layout.TILE)
 
 # One binary serves every sequence length and state size.
@@ -64,7 +65,7 @@ def load_broadcast(pointer):
 
 @triton.jit
 def apply_butterfly_step(values, BIT: tl.constexpr):
-    """One step of a butterfly reduction: each thread keeps half of the sums, and sends half to lane ^ BIT."""
+    """A butterfly step: each thread keeps half of the sums, and sends half to lane ^ BIT."""
     lane = tl.arange(0, WARP)
     is_upper = (lane & BIT) != 0
     sums = ()
@@ -118,7 +119,7 @@ def softplus(x):
 
 @triton.jit
 def zoh_factor_and_derivative(x, exp_x):
-    """(e^x - 1) / x, the factor of the true zero-order hold, and its derivative. Uses Taylor series near 0."""
+    """(e^x - 1) / x, the zero-order hold's factor, and its derivative; a series near 0."""
     is_small = tl.abs(x) < 0.25
     inverse = tl.where(x < 0, -1.0, 1.0) * reciprocal(tl.abs(x))
     zoh_factor = (exp_x - 1) * inverse
@@ -147,9 +148,10 @@ def summary_kernel(
     x, dt, z, BC, weights, summaries, chunk_count, segment_count, N,
     CHANNELS: tl.constexpr, ZOH: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
-    """A segment's final state from a zero initial state, and its ΣΔ, which determines its total decay.
+    """A segment's final state from a zero initial state, and its ΣΔ, which gives its total decay.
 
-    Forward, x is u and the state runs in time order. Backward, x is dy and the state's gradient runs in reverse.
+    Forward, x is u and the state runs in time order. Backward, x is dy and the state's gradient
+    runs in reverse.
     """
     d, segment, first, end = locate_segment(chunk_count, segment_count, CHANNELS)
     summary = summaries + segment * (N + 1) * CHANNELS + d
@@ -185,7 +187,7 @@ def summary_kernel(
 
 @triton.jit
 def propagate_carry(target, summaries, weights, d, source, count, N, CHANNELS: tl.constexpr, DIRECTION: tl.constexpr):
-    """Compose the summaries of `count` segments from index `source`, and store the next segment's initial state."""
+    """Compose `count` segments' summaries from `source` on, and store the next initial state."""
     for n in range(N):
         a = load_float32(weights + n * CHANNELS + d)
         h = tl.zeros((WARP,), tl.float32)
@@ -244,7 +246,7 @@ def scan_backward_kernel(
 ):  # fmt: skip
     d, segment, first, end = locate_segment(chunk_count, segment_count, CHANNELS)
     D, dt_bias = load_rows(weights + N * CHANNELS + d, CHANNELS, 2)
-    carry += segment * N * CHANNELS  # the state's gradient, carried from each chunk to the previous one
+    carry += segment * N * CHANNELS  # the state's gradient, passed to the previous chunk
     dweights += segment * (N + 2) * CHANNELS
     zero_rows(dweights + d, N, CHANNELS)
     later_count = segment_count - 1 - segment % segment_count
@@ -274,7 +276,7 @@ def scan_backward_kernel(
             b = load_broadcast(BC + state_index * 2 * CHUNK)
             c = load_broadcast(BC + state_index * 2 * CHUNK + CHUNK)
             decays, new_out = (), ()
-            for t in tl.static_range(CHUNK):  # recompute the forward pass, and keep each step's state
+            for t in tl.static_range(CHUNK):  # recompute, and keep each step's state
                 state, decay = advance_state(h[t], a, delta[t], delta_u[t] * b[t], ZOH)
                 h += (state,)
                 decays += (decay,)
@@ -285,7 +287,7 @@ def scan_backward_kernel(
                 dh = dupdate * decays[t]
                 dexponent = dh * h[t]
                 if ZOH:
-                    # Δ·A, in a different form from `advance_state`'s: reusing its terms would spill registers.
+                    # Δ·A in another form than `advance_state`'s, whose terms would spill registers.
                     zoh_factor, zoh_derivative = zoh_factor_and_derivative(
                         delta[t] * (a * LOG2E) * (1 / LOG2E), decays[t]
                     )
@@ -320,7 +322,7 @@ def scan_backward_kernel(
 
 @triton.jit
 def load_conv_window(x, length, CHANNELS: tl.constexpr, BEFORE: tl.constexpr, AFTER: tl.constexpr):
-    """This program's chunk of x, with BEFORE earlier and AFTER later steps; zeros outside the sequence."""
+    """This program's chunk of x, with BEFORE earlier and AFTER later steps, or zeros."""
     d, chunk = locate_conv_tile(CHANNELS)
     start = tl.zeros_like(d) + (chunk * CHUNK % length).to(tl.int32)
     rows = ()
@@ -375,12 +377,12 @@ def conv_backward_kernel(x, weights, dy, dx, dweights, length, CHANNELS: tl.cons
 def launch_kernel(
     kernel: triton.JITFunction, program_count: int, first_tensor: Tensor, *arguments: object, num_warps: int = 1
 ) -> None:
-    with torch.cuda.device_of(first_tensor):  # Triton launches on the current device, wherever the tensors are
+    with torch.cuda.device_of(first_tensor):  # Triton launches on the current device
         kernel[(program_count,)](first_tensor, *arguments, num_warps=num_warps, enable_fp_fusion=True)
 
 
 def plan_launch(u: Tensor, weights: Tensor) -> tuple[int, Tensor, tuple[int, ...]]:
-    """The number of programs, a buffer for the segments' summaries, and the sizes that every scan kernel takes."""
+    """The program count, a buffer for the segments' summaries, and every scan kernel's sizes."""
     batch, length, channels = u.shape
     N = len(weights) - 2
     chunk_count = length // CHUNK.value

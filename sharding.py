@@ -1,8 +1,9 @@
-"""--fsdp: each rank holds a slice of every weight, gradient and optimizer state, through torch's FSDP2.
+"""--fsdp: each rank holds a slice of every weight, gradient and optimizer state, through FSDP2.
 
-A unit's weights are gathered just before it runs, and freed afterwards. The units are the blocks and the lookup
-tables. The head and the final norm form the root unit, which stays gathered during a step.
-`config.shard_count` consecutive ranks hold one copy of the model, and the copies average their gradients.
+A unit's weights are gathered just before it runs, and freed afterwards. The units are the blocks
+and the lookup tables. The head and the final norm form the root unit, which stays gathered during a
+step. `config.shard_count` consecutive ranks hold one copy of the model, and the copies average
+their gradients.
 """
 
 from collections.abc import Callable
@@ -24,7 +25,7 @@ from model import Model
 
 
 def initialize_and_shard(model: Model, config: Config) -> None:
-    """Draw the random numbers that `param.initialise` draws, but shard each unit before the next one is written to.
+    """Draw `param.initialise`'s random numbers, but shard each unit before the next is written.
 
     Until then a matrix is `torch.empty`, which occupies no memory.
     """
@@ -58,7 +59,7 @@ def create_mesh(device: str, shard_count: int) -> DeviceMesh:
 
 
 def build_precision_policy(unit: nn.Module, config: Config) -> MixedPrecisionPolicy:
-    """Gather in bfloat16 the weights that autocast would round anyway. Gains, biases and tables stay in float32."""
+    """Gather in bfloat16 the weights that autocast would round. The others stay in float32."""
     if config.dtype != "bfloat16":
         return MixedPrecisionPolicy()
     linear_ids = {id(x.weight) for x in unit.modules() if isinstance(x, nn.Linear)}
@@ -78,7 +79,7 @@ class Gather(nn.Module):
 
 
 def link_weights(copy: Model, model: Model) -> None:
-    """Make the unsharded `copy` gather each of the weights of `model`, in float32, whenever it reads one."""
+    """Make the unsharded `copy` gather a weight of `model`, in float32, whenever it reads one."""
     copy.load_state_dict(model.state_dict(), assign=True)
     for module in list(copy.to(model.config.device).modules()):
         for name, _ in list(module.named_parameters(recurse=False)):
@@ -86,14 +87,15 @@ def link_weights(copy: Model, model: Model) -> None:
 
 
 def map_on_owners(function: Callable[[Tensor], Tensor], matrices: list[Any]) -> None:
-    """Replace the matrices, which have one shape, by `function` of them. Each is processed by one rank, its owner."""
+    """Replace the matrices, which have one shape, by `function` of them, each on one rank."""
     is_sharded = isinstance(matrices[0], DTensor)
     group = matrices[0].device_mesh.get_all_groups()[-1] if is_sharded else parallel.tensor_group
     world_size = group.size()
     rank = group.rank()
     row_count, *other_sizes = matrices[0].shape
     shard_size = -(-row_count // world_size) if is_sharded else row_count
-    slot_count = -(-len(matrices) // world_size)  # per rank: matrix i is in slot i // world_size of rank i % world_size
+    # Matrix i is in slot i // world_size of rank i % world_size.
+    slot_count = -(-len(matrices) // world_size)
     owned_count = len(matrices[rank::world_size])
 
     local_tensors = [x.to_local() if is_sharded else x for x in matrices]

@@ -1,4 +1,4 @@
-"""Train a grid of models, or search for the best LR, on every core or GPU; then analyze the results.
+"""Train a grid of models, or search for the best LR, on every core or GPU; then analyze them.
 Each setting accepts several values.
 
 The implementation is in sweeps/.
@@ -12,11 +12,11 @@ parser.add_switch("--search", "find the best LR on validation loss without a ful
 parser.add_option("--target-width", cli.parse_positive_int, "N", "with --search: print the command for this width")
 parser.add_option("--axis", str, "SETTING", "the axis of transfer (default: width, or depth if only that varies)")
 parser.add_option("--most-seeds", cli.parse_positive_int, "N", "maximum seeds to resolve a verdict (default: 5)")
-parser.add_switch("--estimate", "time a few steps of each model, print the sweep's duration, and exit")
+parser.add_switch("--estimate", "time each model, print the sweep's duration, and exit")
 parser.add_switch("--keep-checkpoints", "keep the weights of finished runs")
 parser.add_grid()  # an experiment file, and every setting
 if __name__ == "__main__":
-    flags = parser.parse_flags()  # before importing torch, so that --help and invalid flags return immediately
+    flags = parser.parse_flags()  # before importing torch, so that --help is immediate
     if not flags.dry_run:
         start_server_early()
 
@@ -47,7 +47,7 @@ EXTRA_SEEDS = (123, 456, 789, *range(1000, 1100))
 
 
 def sweep(file: str | os.PathLike | None = None, **options: Any) -> list[Group]:
-    """The Python interface: sweep(arch="MH", width=[32, 64], out="runs/a"). Returns the analysis."""
+    """The Python interface: sweep(arch="MH", width=[32, 64]). Returns the analysis."""
     flags = parser.parse_flags([])
     flags.file = file and Path(file)
     for name, value in options.items():
@@ -62,7 +62,7 @@ def sweep(file: str | os.PathLike | None = None, **options: Any) -> list[Group]:
 def main(flags: Namespace, task: Task | None = None) -> list[Group]:
     if task and flags.keep_checkpoints:
         raise UserError(f"--keep-checkpoints is not supported by {task.script}")
-    with redirect_stdout(io.StringIO()) if parallel.get_rank() > 0 else nullcontext():  # only rank 0 prints
+    with redirect_stdout(io.StringIO()) if parallel.get_rank() > 0 else nullcontext():
         return run_sweep(flags, task or build_language_model_task(flags.keep_checkpoints))
 
 
@@ -72,7 +72,7 @@ def run_sweep(flags: Namespace, task: Task) -> list[Group]:
     if flags.target_width and not flags.search:
         raise UserError("--target-width needs --search")
     if flags.estimate and flags.search:
-        raise UserError("--estimate needs a grid: --search selects each run from the previous results")
+        raise UserError("--estimate needs a grid: --search selects each run from earlier results")
     requested = lr_search.add_second_width(design.configs) if flags.search else grid.fill_lr_grids(design.configs)
     if flags.target_width:
         lr_search.check_target_width(requested, flags.target_width, task)
@@ -105,7 +105,7 @@ def run_sweep(flags: Namespace, task: Task) -> list[Group]:
             max_seeds = flags.most_seeds or design.max_seeds or MAX_SEEDS
             add_seeds_until_conclusive(configs, directory, scheduler, axis, max_seeds)
 
-    # Analyze. A search prints its recommendation instead of the verdict on its proxies, which is less strict.
+    # Analyze. A search prints its recommendation, which is stricter than the verdict.
     groups = []
     if any(map(results.has_ended, results.refresh_results(directory.path).values())):
         with redirect_stdout(io.StringIO()) if flags.search else nullcontext():
@@ -134,7 +134,7 @@ def check_checkpoints_exist(run_names: Iterable[str], directory: SweepDirectory)
 def run_searches(
     configs: list[Config], target_width: int | None, directory: SweepDirectory, scheduler: Scheduler
 ) -> list[str]:
-    """Run one search per family of configs, concurrently. Returns the lines of their recommendations."""
+    """One concurrent search per family of configs. Returns the lines of the recommendations."""
     task = directory.task
     names = [name for name in grid.get_varied_settings(configs) if name not in ("lr", "seed")]
 
@@ -146,13 +146,13 @@ def run_searches(
         return losses
 
     def search_family(family: list[Config]) -> list[str]:
-        title = grid.format_label(family[0], [name for name in names if name != "width"] or ["arch", "scheme"])
+        title = grid.format_label(family[0], [x for x in names if x != "width"] or ["arch", "scheme"])
         try:
             trials = lr_search.search_widths(family, compute_and_print_losses)
         except UserError as error:
             return ["", title, f"No recommendation: {error}"]
-        widest_config, _ = trials[-1]
-        target = task.fill_settings(replace(widest_config, width=target_width or widest_config.width))
+        widest, _ = trials[-1]
+        target = task.fill_settings(replace(widest, width=target_width or widest.width))
         is_language_model = task.script == "train.py"
         corpus_error = lr_search.find_corpus_error(task.load_data(target, None), target) if is_language_model else None
         return ["", title, *lr_search.format_width_recommendation(trials, target_width, task, corpus_error)]
@@ -165,13 +165,13 @@ def run_searches(
 def add_seeds_until_conclusive(
     configs: list[Config], directory: SweepDirectory, scheduler: Scheduler, axis: str, max_seeds: int
 ) -> None:
-    """Add two seeds at a time at the runs that determine a verdict, until each verdict is conclusive or they have `max_seeds`."""
+    """Add two seeds at a time where they decide an inconclusive verdict, up to `max_seeds`."""
     configs_by_name = {get_run_name(config): config for config in configs}
     while max_seeds > 1 and not scheduler.failures:
         groups = analyze_groups(directory.path, axis)
-        requested = [config for group in groups for config in find_extra_runs(group, configs_by_name, max_seeds)]
+        requested = [x for group in groups for x in find_extra_runs(group, configs_by_name, max_seeds)]
         assigned = map(directory.assign_directory, requested)
-        extra_configs = [config for config in assigned if get_run_name(config) not in configs_by_name]
+        extra_configs = [x for x in assigned if get_run_name(x) not in configs_by_name]
         if not extra_configs:
             return
         print(f"a verdict is inconclusive: adding seeds at the LRs that determine it (--most-seeds {max_seeds})")
@@ -183,14 +183,14 @@ def get_run_name(config: Config) -> str:
     return Path(str(config.out)).name
 
 
-def analyze_groups(sweep_directory: Path, axis: str) -> list[Group]:
-    rows = results.build_rows(results.refresh_results(sweep_directory))
+def analyze_groups(directory: Path, axis: str) -> list[Group]:
+    rows = results.build_rows(results.refresh_results(directory))
     if not rows or axis not in rows[0]:
         return []
-    return findings.analyze_table(sweep_directory, tables.format_csv(rows), axis=axis, intervals=False)
+    return findings.analyze_table(directory, tables.format_csv(rows), axis=axis, intervals=False)
 
 
-def find_extra_runs(group: Group, configs_by_name: dict[str, Config], max_seeds: int) -> list[Config]:
+def find_extra_runs(group: Group, configs_by_name: dict, max_seeds: int) -> list[Config]:
     unresolved_cells = decide_verdict(group.runs, group.summary["axis"]).unresolved_cells
     templates = {}  # (size, LR) → one of this command's configs in that cell
     for run, row in zip(group.runs, group.rows, strict=True):
@@ -206,7 +206,7 @@ def find_extra_runs(group: Group, configs_by_name: dict[str, Config], max_seeds:
     }
     seed_count = min(max_seeds, min(map(len, cell_seeds.values())) + 2)
     used_seeds = sorted(set.union(*cell_seeds.values()))
-    seeds = list(dict.fromkeys([*used_seeds, *EXTRA_SEEDS]))[:seed_count]  # equal in every cell, for paired differences
+    seeds = list(dict.fromkeys([*used_seeds, *EXTRA_SEEDS]))[:seed_count]  # the same in every cell
     cells = [cell for cell in unresolved_cells if len(cell_seeds[cell]) < seed_count]
     return [replace(templates[cell], seed=seed) for cell in cells for seed in seeds if seed not in cell_seeds[cell]]
 

@@ -7,15 +7,15 @@ steps of trainer.py.
 from support import cli
 
 parser = cli.Parser("train", __doc__)
-parser.add_switch("--dry-run", "print each tensor's shape, init, LR and decay, and the run's cost; then exit")
+parser.add_switch("--dry-run", "print each tensor's init, LR and decay, and the run's cost")
 parser.add_switch("--prepare", "download and tokenize what the run needs, on all cores; then exit")
 parser.add_option("--gpu", str, "NAME", "with --dry-run: plan for this GPU, such as h100")
-parser.add_option("--gpu-count", cli.parse_positive_int, "N", "with --dry-run: plan for this many of them")
+parser.add_option("--gpu-count", cli.parse_positive_int, "N", "with --gpu: plan for this many")
 parser.add_option("--extend", str, "RUN", "continue that run up to --steps, in a new directory")
-parser.add_option("--init-from", str, "RUN", "start from that run's weights, with a new optimizer state")
+parser.add_option("--init-from", str, "RUN", "start from that run's weights, with a new optimizer")
 parser.add_settings()  # a flag for each field of Config
 if __name__ == "__main__":
-    flags = parser.parse_flags()  # before importing torch, so that --help and invalid flags return immediately
+    flags = parser.parse_flags()  # before importing torch, so that --help is immediate
 
 import gc
 import os
@@ -89,7 +89,7 @@ def train_loop(run: Run) -> None:
             metrics.save_checkpoint(BRANCH_NAME, model, optimizers)
         for loss_and_norm in run_steps(model, optimizers, config, run.corpus, metrics.step):
             metrics.add_step(loss_and_norm)
-            if metrics.has_pending_metrics:  # reading a loss waits for the GPU, so reads are batched
+            if metrics.has_pending_metrics:  # a read waits for the GPU, so reads are batched
                 continue
             if metrics.diverged or metrics.step == config.steps:
                 break

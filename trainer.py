@@ -31,7 +31,7 @@ GRAPH_WARMUP_STEPS = 2  # compilation and the optimizer's state must exist befor
 
 
 def train_step(model: Any, optimizers: list[Optimizer], config: Config, batch: Tensor) -> Tensor:
-    """One update from this rank's sequences, (b, l + 1). Returns their term of the loss, and the gradient norm."""
+    """One update from this rank's sequences, (b, l + 1). Returns their loss term and ‖gradient‖."""
     for optimizer in optimizers:
         optimizer.zero_grad()
 
@@ -41,9 +41,9 @@ def train_step(model: Any, optimizers: list[Optimizer], config: Config, batch: T
     for rows, weight in micro_batches:  # `weight` is the rows' fraction of the global batch
         inputs = rows[:, :-1]
         targets = rows[:, 1:]  # the next token at each position
-        with parallel.maybe_no_sync(model, sync=rows is micro_batches[-1][0]):  # all-reduce only on the last one
+        with parallel.maybe_no_sync(model, sync=rows is micro_batches[-1][0]):  # one all-reduce
             weighted_loss = model(inputs, targets) * weight
-            (weighted_loss * parallel.get_world_size()).backward()  # DDP averages over ranks, and we need the sum
+            (weighted_loss * parallel.get_world_size()).backward()  # DDP averages; we need the sum
         loss += weighted_loss.detach()
 
     # Clip the global gradient norm to `config.clip`.
@@ -60,7 +60,7 @@ def train_step(model: Any, optimizers: list[Optimizer], config: Config, batch: T
 def run_steps(
     model: Model, optimizers: list[Optimizer], config: Config, corpus: Corpus, first_step: int = 0
 ) -> Iterator[Tensor]:
-    """Yield the result of each `train_step` from `first_step` on. Nothing here synchronizes with the GPU."""
+    """Yield each `train_step`'s result from `first_step` on. Nothing here waits for the GPU."""
     parallel_model = model if config.fsdp else parallel.wrap_ddp(model)
     run_step: Callable[[Tensor], Tensor] = partial(train_step, parallel_model, optimizers, config)
     if config.cuda_graph:
@@ -88,7 +88,7 @@ def compute_val_loss(model: Model, config: Config, corpus: Corpus) -> float:
 
 
 def build_model(config: Config, vocab_size: int) -> Model:
-    """Uninitialized, and on the CPU, so that a seed gives the same weights on every device. Seeds the generators."""
+    """Seed the generators, and build on the CPU, so that every device gets the same weights."""
     seed_rngs(config.seed, config.device)
     with torch.device("cpu"):
         return Model(config, vocab_size)
@@ -97,7 +97,7 @@ def build_model(config: Config, vocab_size: int) -> Model:
 def build_model_and_optimizers(config: Config, vocab_size: int) -> tuple[Model, list[Optimizer]]:
     """An initialized model and its optimizers."""
     if config.device == "auto":
-        raise UserError("the config needs a device, such as cpu or cuda: only train.py resolves auto")
+        raise UserError("the config needs a device, such as cpu: only train.py resolves auto")
     model = build_model(config, vocab_size)
     model.use_fused_loss = verify_fused_loss(model, config.device)
     if config.fsdp:
@@ -111,7 +111,7 @@ def build_model_and_optimizers(config: Config, vocab_size: int) -> tuple[Model, 
         seed_rngs(config.seed + parallel.get_rank() * 2**20, config.device)
     if config.compile:
         configure_compiler()
-        for block in model.blocks:  # blocks of one type share their compiled code, so depth adds no compile time
+        for block in model.blocks:  # blocks of one type share their compiled code
             block.compile(dynamic=False)
     optimizers = make_optimizers(model, config)
     if parallel.tensor_group is not None and isinstance(optimizers[-1], Muon):
@@ -122,7 +122,7 @@ def build_model_and_optimizers(config: Config, vocab_size: int) -> tuple[Model, 
 
 
 def verify_fused_loss(model: Model, device: str) -> bool:
-    """Whether the two branches of `Model.compute_loss` agree: they do not if the head or the loss was edited."""
+    """Whether `Model.compute_loss`'s two branches agree. An edited head or loss does not."""
     head_weight = model.head.weight
     vocab_size = len(head_weight)
     was_training = model.training
@@ -137,8 +137,8 @@ def verify_fused_loss(model: Model, device: str) -> bool:
         device_targets = targets.to(hidden.device)
         return torch.stack([model.train(mode).compute_loss(hidden, device_targets) for mode in (True, False)])
 
-    # The real head may be zero, which would hide an edit. In bfloat16 these inputs round to small integers,
-    # so the logits are exact.
+    # The real head may be zero, which would hide an edit. In bfloat16 these inputs round to small
+    # integers, so the logits are exact.
     with fork_rngs("cpu"):
         seed_rngs(0, "cpu")
         hidden = (2 * make_input(2, 16, 8)).round().clamp(-15, 15) + 1e-6 * make_input(2, 16, 8)
@@ -154,13 +154,13 @@ def verify_fused_loss(model: Model, device: str) -> bool:
 
 
 def configure_compiler() -> None:
-    torch._dynamo.config.recompile_limit = 64  # each type and shape of block counts as a recompilation
-    torch._dynamo.config.optimize_ddp = False  # keep each block one graph, instead of splitting it at DDP's buckets
+    torch._dynamo.config.recompile_limit = 64  # each type and shape of block counts as one
+    torch._dynamo.config.optimize_ddp = False  # keep each block one graph under DDP
 
 
 @contextmanager
 def evaluation_mode(model: Model) -> Iterator[None]:
-    """Eval mode without gradients. It consumes none of training's random numbers, and triggers no recompilation."""
+    """Eval mode without gradients. It uses none of training's random numbers or compiled code."""
     was_training = model.training
     eager = torch.compiler.set_stance("force_eager") if model.config.compile else nullcontext()
     model.eval()
@@ -174,8 +174,8 @@ def evaluation_mode(model: Model) -> Iterator[None]:
 
 
 def compute_sampled_label_gradients(model: Model, config: Config, batch: Tensor, step: int) -> dict[Tensor, Tensor]:
-    """For Sophia: the global batch's gradient, with labels sampled from the model's own predictions."""
-    # One uniform sample per token of the global batch, so the labels do not depend on how the batch is split.
+    """For Sophia: the global batch's gradient, with labels sampled from the model."""
+    # One uniform sample per token of the global batch, so that its split changes no label.
     rng = np.random.default_rng([config.seed, step, 1])
     uniforms = parallel.shard_batch(rng.random((config.batch_size, config.seq_len), np.float32), config.device)
     uniform_batches = parallel.split_batch(uniforms, config)
@@ -188,7 +188,8 @@ def compute_sampled_label_gradients(model: Model, config: Config, batch: Tensor,
     model.zero_grad()
     for (rows, weight), (row_uniforms, _) in zip(micro_batches, uniform_batches, strict=True):
         loss = parallel.call_with_weights(model, partial(compute_loss, rows, row_uniforms))
-        (loss * weight * (parallel.get_world_size() if config.fsdp else 1)).backward()  # FSDP averages over ranks
+        # FSDP averages over the ranks.
+        (loss * weight * (parallel.get_world_size() if config.fsdp else 1)).backward()
     gradients: dict = {
         x: torch.zeros_like(x) if x.grad is None else x.grad for x in model.parameters() if x.requires_grad
     }
@@ -221,7 +222,7 @@ def capture_cuda_graph(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor
         call_count += 1
         if call_count <= GRAPH_WARMUP_STEPS:
             stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):  # autograd binds each parameter to the stream that first used it
+            with torch.cuda.stream(stream):  # autograd binds each parameter to its first stream
                 output = function(x)
             torch.cuda.current_stream().wait_stream(stream)
             return output.clone()

@@ -1,4 +1,4 @@
-"""Compare groups, each at its own best LR: training methods on one model, and models on one task."""
+"""Compare groups, each at its best LR: training methods on one model, and models on one task."""
 
 import math
 from collections import defaultdict
@@ -40,7 +40,7 @@ class Group(NamedTuple):
 
 
 def is_implied_setting(name: str, settings: dict[str, str]) -> bool:
-    """Whether a title can omit the setting `name`: it is disabled, or equals the recipe's default."""
+    """Whether a title can omit the setting `name`: it is disabled, or the recipe's default."""
     value = settings[name]
     recipe = settings.get("recipe")
     if recipe == "paper" and "scheme" in settings and name in ("recipe", "scheme"):
@@ -53,7 +53,7 @@ def is_implied_setting(name: str, settings: dict[str, str]) -> bool:
 
 
 def partition_comparable(groups: list[Group], free_settings: list[str] | None = None) -> list[list[Group]]:
-    """Partition `groups` into sets that differ only in `free_settings`, by default the training method."""
+    """Sets of groups that differ only in `free_settings`, by default the training method."""
     fixed_settings = [*LAYER_SETTINGS, *TASK_SETTINGS]
     if free_settings is not None:
         fixed_settings = [name for name in (*SETTINGS, "val_split") if name not in free_settings]
@@ -69,18 +69,19 @@ def get_tuned_losses(group: Group, size: Any) -> dict[str, float]:
     return group_by_cell(group.runs)[size].get(find_optimum(group.curves[size]) or 0, {})
 
 
-def compute_differences_from_best(tuned_losses: list[dict[str, float]]) -> list[dict | None]:
-    """Each entry's paired difference from the best entry, with its standard error."""
+def compute_differences_from_best(groups: list[Group], size: Any) -> list[dict | None]:
+    """Each group's paired difference from the best group, with its standard error."""
+    tuned_losses = [get_tuned_losses(group, size) for group in groups]
 
     def compute_difference(losses: dict[str, float], reference: dict[str, float]) -> dict | None:
         difference, error = compute_paired_difference(losses, reference)
         return None if difference is None else {"loss": difference, "error": error}
 
     def compute_max_difference(losses: dict[str, float]) -> float:
-        differences = [compute_difference(losses, reference) for reference in tuned_losses if reference is not losses]
-        return max((difference["loss"] for difference in differences if difference), default=math.inf)
+        differences = [compute_difference(losses, x) for x in tuned_losses if x is not losses]
+        return max((x["loss"] for x in differences if x), default=math.inf)
 
-    # The entries may have different seeds, so their means are not comparable: select the best by minimax.
+    # Means over different seeds are not comparable, so select the best by minimax.
     best_losses = min(tuned_losses, key=compute_max_difference)
     if compute_max_difference(best_losses) == math.inf:  # no two share a seed
         return [None] * len(tuned_losses)
@@ -88,19 +89,19 @@ def compute_differences_from_best(tuned_losses: list[dict[str, float]]) -> list[
 
 
 def add_training_comparison(groups: list[Group]) -> None:
-    """Set summary["behind"]: the difference from the best training method for the model, at the last size."""
+    """Set summary["behind"]: the difference from the model's best training, at the last size."""
     for same_model in partition_comparable(groups):
         by_size = defaultdict(list)
         for group in same_model:
             by_size[list(group.curves)[-1]].append(group)
         for size, same_size in by_size.items():
-            differences = compute_differences_from_best([get_tuned_losses(group, size) for group in same_size])
+            differences = compute_differences_from_best(same_size, size)
             for group, difference in zip(same_size, differences, strict=True):
                 group.summary["behind"] = difference
 
 
 def add_model_comparison(groups: list[Group]) -> None:
-    """Set summary["behind_best_model"]: the difference from the best model with the same training, by size."""
+    """Set summary["behind_best_model"]: by size, the difference from the best model."""
     for same_training in partition_comparable(groups, free_settings=LAYER_SETTINGS):
         by_size = defaultdict(list)
         for group in same_training:
@@ -109,14 +110,14 @@ def add_model_comparison(groups: list[Group]) -> None:
                 by_size[size].append(group)
         for size, same_size in by_size.items():
             if len({tuple(group.summary["group"].get(name) for name in LAYER_SETTINGS) for group in same_size}) > 1:
-                differences = compute_differences_from_best([get_tuned_losses(group, size) for group in same_size])
+                differences = compute_differences_from_best(same_size, size)
                 for group, difference in zip(same_size, differences, strict=True):
                     group.summary["behind_best_model"][str(size)] = difference
 
 
 def add_compute_comparison(groups: list[Group]) -> None:
-    """Set summary["at_equal_flops"]: each model's loss and tokens at the most FLOPs that all of them have runs for."""
-    for same_training in partition_comparable(groups, free_settings=[*LAYER_SETTINGS, "steps", "depth"]):
+    """Set summary["at_equal_flops"]: the loss and tokens at the most FLOPs that all models have."""
+    for same_training in partition_comparable(groups, [*LAYER_SETTINGS, "steps", "depth"]):
         curves = [list_compute_points(group.summary) for group in same_training]
         if len(curves) < 2 or not all(curves):
             continue

@@ -31,15 +31,15 @@ def group_by_cell(runs: list[Run]) -> dict[Any, Cells]:
 
 def has_paired_seeds(cells: Cells) -> bool:
     """Whether some seed was run at more than one LR, so that its offset can be estimated."""
-    seeds = [seed for losses in cells.values() for seed in losses if not seed.startswith(REPEAT_PREFIX)]
+    seeds = [seed for x in cells.values() for seed in x if not seed.startswith(REPEAT_PREFIX)]
     return len(set(seeds)) < len(seeds)
 
 
 def estimate_seed_offsets(cells: Cells) -> dict[str, float]:
     """Each seed's mean deviation from the mean loss, over the LRs that have every seed."""
     seeds = {seed for losses in cells.values() for seed in losses}
-    shared = [losses for losses in cells.values() if len(losses) == len(seeds) and math.inf not in losses.values()]
-    shared = sorted(shared, key=lambda losses: fmean(losses.values()))[:3]  # the variance is lowest near the optimum
+    shared = [x for x in cells.values() if len(x) == len(seeds) and math.inf not in x.values()]
+    shared = sorted(shared, key=lambda x: fmean(x.values()))[:3]  # these have the least variance
     means = [(losses, fmean(losses.values())) for losses in shared]
     return {seed: fmean([losses[seed] - mean for losses, mean in means] or [0]) for seed in seeds}
 
@@ -84,10 +84,10 @@ def interpolate_optimum(curve: Curve) -> float | None:
     best = find_optimum(curve)
     if best is None or is_on_edge(curve):
         return None
-    neighborhood = get_neighborhood(curve, best)
-    if not all(math.isfinite(curve[lr]) for lr in neighborhood):
+    lrs = get_neighborhood(curve, best)
+    if not all(math.isfinite(curve[lr]) for lr in lrs):
         return None
-    a, b, _ = np.polyfit(np.log(np.array(neighborhood) / best), [curve[lr] for lr in neighborhood], 2)
+    a, b, _ = np.polyfit(np.log(np.array(lrs) / best), [curve[lr] for lr in lrs], 2)
     return best * math.exp(-b / (2 * a))
 
 
@@ -104,12 +104,12 @@ def compute_relative_gap(curve: Curve, lr: float) -> float:
 
 
 def compute_gap_percent(proxy: Curve, target: Curve) -> float | None:
-    """The hybrid study's Eq. 1: the target's relative gap at the proxy's best LR. Infinite if that LR diverges."""
+    """The hybrid study's Eq. 1: the target's gap at the proxy's best LR; inf if that diverges."""
     proxy_lr = find_optimum(proxy)
     if proxy_lr is None or proxy_lr not in target or find_optimum(target) is None:
         return None
     gap = 100 * compute_relative_gap(target, proxy_lr)
-    # An optimum on the grid's edge is only a bound on the true optimum, so a gap of 0 is not evidence.
+    # An optimum on the grid's edge only bounds the true one, so a gap of 0 is not evidence.
     return None if gap == 0 and (is_on_edge(proxy) or is_on_edge(target)) else gap
 
 
@@ -123,7 +123,7 @@ def compute_optimum_shift(proxy: Curve, target: Curve) -> float | None:
 def compute_paired_difference(
     losses: dict[str, float], other_losses: dict[str, float]
 ) -> tuple[float | None, float | None]:
-    """The mean difference over the shared seeds, and its standard error. Pairing cancels each seed's offset."""
-    differences = [loss - other_losses[seed] for seed, loss in losses.items() if seed in other_losses]
+    """The mean and standard error over the shared seeds. Pairing cancels each seed's offset."""
+    differences = [losses[seed] - other_losses[seed] for seed in losses if seed in other_losses]
     mean = fmean(differences) if differences else None
     return mean, stdev(differences) / math.sqrt(len(differences)) if len(differences) > 1 else None

@@ -4,7 +4,8 @@ The best LR is modeled as a power law in each size, which is linear in log₂ un
 
     log₂ LR = intercept + Σ slope_k · log₂(size_k / target_k)
 
-At the target the sum is zero, so the prediction is the intercept. Intervals have a nominal coverage of 90%.
+At the target the sum is zero, so the prediction is the intercept. Intervals have a nominal coverage
+of 90%.
 """
 
 import math
@@ -41,8 +42,8 @@ def fit_parabola(curve: Curve) -> tuple[float, float] | None:
     neighborhood = get_neighborhood(curve, best_lr)
     gaps = {lr: compute_relative_gap(curve, lr) for lr in curve}
     stable_lrs = [lr for lr in curve if gaps[lr] < UNSTABLE_GAP]
-    fit_lrs = sorted({*neighborhood, *(lr for lr in stable_lrs if best_lr / 2.9 < lr < best_lr * 2.9)})
-    # Clamp the gaps of unstable runs: they move the vertex to the stable side without dominating the fit.
+    fit_lrs = sorted({*neighborhood, *(x for x in stable_lrs if best_lr / 2.9 < x < best_lr * 2.9)})
+    # Clamped, an unstable run moves the vertex to the stable side without dominating the fit.
     max_gap = max(0.03, 4 * max(gaps[lr] for lr in fit_lrs if lr in stable_lrs))
     a, b, _ = np.polyfit(np.log2(fit_lrs), [min(gaps[lr], max_gap) for lr in fit_lrs], 2)
     vertex = -b / (2 * a) if a > 0 else math.log2(best_lr)
@@ -50,7 +51,7 @@ def fit_parabola(curve: Curve) -> tuple[float, float] | None:
 
 
 def estimate_edge_curvature(curve: Curve) -> float | None:
-    """The curvature at an optimum on the grid's edge, if the fitted vertex is within one grid step of it."""
+    """The curvature at an optimum on the edge, if the vertex is within one grid step of it."""
     lrs = list(curve)[:3] if find_optimum(curve) == min(curve) else list(curve)[:-4:-1]
     if len(lrs) < 3 or max(compute_relative_gap(curve, lr) for lr in lrs) >= UNSTABLE_GAP:
         return None
@@ -65,7 +66,7 @@ def is_unstable_near_optimum(curve: Curve) -> bool:
 
 
 def extrapolate_edge_optimum(curve: Curve, curvature: float) -> float:
-    """The vertex, in log₂ LR, of a curve whose optimum is on the grid's edge, assuming the given `curvature`."""
+    """The vertex, in log₂ LR, of a curve with that `curvature` and its optimum on the edge."""
     best_lr = min(curve, key=curve.__getitem__)
     adjacent_lr = next(lr for lr in get_neighborhood(curve, best_lr) if lr != best_lr)
     step = math.log2(adjacent_lr / best_lr)
@@ -81,8 +82,8 @@ def predict_best_lr(curves: dict[tuple, Curve], target: dict[str, float], prior_
 
     Each slope has the Gaussian prior 0 ± `prior_std`. Without `prior_std` the prior is weak.
     """
-    curves = {sizes: curve for sizes, curve in curves.items() if len(curve) > 1 and find_optimum(curve)}
-    parabolas = {sizes: parabola for sizes, curve in curves.items() if (parabola := fit_parabola(curve))}
+    curves = {sizes: x for sizes, x in curves.items() if len(x) > 1 and find_optimum(x)}
+    parabolas = {sizes: x for sizes, curve in curves.items() if (x := fit_parabola(curve))}
     curvatures = [a for _, a in parabolas.values()] or [a for a in map(estimate_edge_curvature, curves.values()) if a]
     if not curvatures:
         raise InsufficientDataError("no size has its best LR inside the grid, or just beyond it: widen the grid")
@@ -117,18 +118,18 @@ def predict_best_lr(curves: dict[tuple, Curve], target: dict[str, float], prior_
         raise InsufficientDataError(
             f"the prediction interval exceeds {MAX_INTERVAL_RATIO}×: add runs nearer to the target, or further apart"
         )
-    # Near an instability, overestimating the LR costs far more loss than underestimating it, so bias it down.
+    # Near an instability, too high an LR costs far more than too low a one, so bias it down.
     margin = SAFETY_MARGIN if any(map(is_unstable_near_optimum, curves.values())) else 0
     z_scores = -margin, -INTERVAL_Z_SCORE, INTERVAL_Z_SCORE
     return Estimate(*(float(2 ** (solution[0] + z_score * error)) for z_score in z_scores))
 
 
 def require_coverage(distances: np.ndarray, names: list[str]) -> None:
-    """Raise InsufficientDataError unless the target lies in the affine span of the runs' log sizes."""
+    """Raise unless the target lies in the affine span of the runs' log sizes."""
     center = distances.mean(0)
     for name, column in zip(names, distances.T, strict=True):
         if np.ptp(column) < 1e-6 and abs(column[0]) > 0.05:
-            raise InsufficientDataError(f"all the LR curves have the same {name}, so its effect is unknown")
+            raise InsufficientDataError(f"all curves have the same {name}: its effect is unknown")
     _, singular_values, directions = np.linalg.svd(distances - center, full_matrices=False)
     spanned = directions[singular_values > 0.05]
     if np.linalg.norm(center - center @ spanned.T @ spanned) > 0.3:
@@ -138,9 +139,10 @@ def require_coverage(distances: np.ndarray, names: list[str]) -> None:
 
 
 def predict_final_loss(sizes: list[float], losses: list[float], target_size: float) -> Estimate:
-    """Extrapolate  loss = floor + A · size^-α  from tuned runs to `target_size`. A size is typically FLOPs.
+    """Extrapolate  loss = floor + A · size^-α  to `target_size`, which is typically in FLOPs.
 
-    A few points do not identify the floor, so average over a grid of floors, weighted by likelihood.
+    A few points do not identify the floor, so average over a grid of floors, weighted by
+    likelihood.
     """
     x = np.log(np.array(sizes) / target_size)
     weights = np.exp(0.35 * (x - x.max()))  # larger weights near the target
@@ -158,6 +160,6 @@ def predict_final_loss(sizes: list[float], losses: list[float], target_size: flo
     floor_variance = np.average((np.array(predictions) - value) ** 2, weights=likelihoods)
     # Add a model error of 20% of the predicted decrease, and a seed noise of 0.5%.
     error = math.sqrt(floor_variance + (0.2 * (min(losses) - value)) ** 2 + (0.005 * value) ** 2)
-    # With a low floor the decrease may accelerate, as when induction heads form, so extend the lower bound.
+    # With a low floor the decrease may accelerate, as when induction heads form.
     lower_margin = 0.5 * (min(losses) - value) if np.average(floor_fractions, weights=likelihoods) < 0.3 else 0
     return Estimate(value, value - INTERVAL_Z_SCORE * error - lower_margin, value + INTERVAL_Z_SCORE * error)

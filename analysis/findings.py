@@ -16,7 +16,7 @@ from analysis.verdict import decide_verdict, summarize_runs
 from config import UserError
 
 NAMED_SIZES = "nano micro tiny mini small base medium large xl xxl".split()
-# A law spans the runs that differ in these, which only determine the parameters and the tokens, or are tuned with them.
+# A law spans runs that differ in these: they set the parameters and tokens, or are tuned with them.
 SIZE_SETTINGS = "width depth head_dim steps batch_size tokens_per_parameter".split()
 
 
@@ -106,7 +106,7 @@ def analyze_table(
 
 
 def read_table_with_axis(path: Path, text: str | None, axis: str | None, required: list[str]) -> tuple[Table, str]:
-    """Read the table, and resolve the name of its axis column. Without `axis`, that is width or depth."""
+    """The table, and the name of its axis column. Without `axis`, that is width or depth."""
     if axis:
         return trackers.read_table(path, [axis, *required], text), normalize_name(axis)
     try:
@@ -136,13 +136,13 @@ def key_by_target(table: Table, runs: list[Run], names: list[str]) -> list[Run]:
 
 
 def read_axis_sizes(table: Table, axis: str, target_names: list[str]) -> list[Any]:
-    """Each row's size. With several --target columns, it is their product, labeled with the factors."""
+    """Each row's size. With several --target columns, their product, labeled with the factors."""
     if len(target_names) < 2:
         return trackers.read_sizes(table, axis)
     size_tuples = read_size_tuples(table, target_names)
     products = {}
     for rank, factors in enumerate(sorted(set(size_tuples))):
-        product = tables.LabeledFloat(math.prod(factors) * (1 + 1e-9 * rank))  # the rank breaks ties
+        product = tables.LabeledFloat(math.prod(factors) * (1 + 1e-9 * rank))  # breaks ties
         product.label = " × ".join(map(str, factors))
         products[factors] = product
     return [products[factors] for factors in size_tuples]
@@ -169,26 +169,27 @@ def get_range_mask(runs: list[Run], between: list[str] | None, axis: str) -> lis
 
 def build_group(settings: dict, table: Table, runs: list[Run], axis: str, loss: str, intervals: bool) -> Group:
     is_random_search = not trackers.is_native_sweep(table) and grouping.is_random_search(runs)
-    aligned_runs = grouping.bin_by_octave(runs) if is_random_search else grouping.merge_rounded_lrs(runs)
+    align_lrs = grouping.bin_by_octave if is_random_search else grouping.merge_rounded_lrs
+    aligned_runs = align_lrs(runs)
     sorted_runs = sort_named_sizes(aligned_runs)
     curves = compute_mean_curves(sorted_runs)
     loss_label = f"ln({loss})" if trackers.is_perplexity(loss) else loss
-    summary: dict[str, Any] = {"group": settings, "loss": loss_label, "epochs": None, "recommended_lr": None}
+    summary: dict = {"group": settings, "loss": loss_label, "epochs": None, "recommended_lr": None}
     summary |= summarize_runs(sorted_runs, axis)
     if is_random_search:
         summary["notes"].append("the LRs are from a random search, so each is rounded to the nearest power of 2")
     fit = transfer_law.fit_law(curves, intervals)
     group = Group(summary, aligned_runs, curves, fit, [row.cells for row in table.rows])
-    best_rows = {str(size): group.find_row(size, find_optimum(curve)) for size, curve in curves.items()}
+    best_rows = {str(size): group.find_row(size, find_optimum(curves[size])) for size in curves}
     for name in "parameters", "tokens", "flops":
-        summary[name] = {size: tables.parse_quantity(row.get(name, "")) for size, row in best_rows.items()}
+        summary[name] = {k: tables.parse_quantity(x.get(name, "")) for k, x in best_rows.items()}
     return group
 
 
 def add_recommendation(group: Group, val_losses: list[float]) -> None:
-    """For sweep.py's tables: recommend the best LR on validation loss at the largest size, if the LR transfers."""
+    """For a sweep's table: the best LR on validation loss at the largest size, if it transfers."""
     summary = group.summary
-    epochs = summary["epochs"] = max(tables.parse_quantity(row["epochs"]) or 0 for row in group.rows)
+    epochs = summary["epochs"] = max(tables.parse_quantity(x["epochs"]) or 0 for x in group.rows)
     if epochs > 1:
         summary["notes"].append(f"the text is repeated ({epochs:.2g} epochs), so training loss favors too high an LR")
     runs = [run._replace(loss=loss) for run, loss in zip(group.runs, val_losses, strict=True)]
@@ -208,7 +209,7 @@ def add_target(group: Group, keyed_runs: list[Run], target: dict[str, float]) ->
 
 
 def add_law_summaries(groups: list[Group], predict: float | None) -> None:
-    """Set summary["fit"] for comparable `groups`. `predict` is the size at which to evaluate the law."""
+    """Set summary["fit"] for comparable `groups`. The law is evaluated at the size `predict`."""
     lowest_limit = transfer_law.find_lowest_limit([group.fit for group in groups])
     for group in groups:
         prediction_size = predict or (4 * max(group.curves) if group.fit else 0)
@@ -222,7 +223,7 @@ def add_law_summaries(groups: list[Group], predict: float | None) -> None:
 
 
 def agrees_with_direct_fit(lr: float, curves: dict[Any, Curve], target_size: float) -> bool:
-    """Check `lr` against a power law through the optima, because the eight-parameter law can extrapolate badly."""
+    """Check `lr` against a power law through the optima: the full law can extrapolate badly."""
     try:
         direct = extrapolate.predict_best_lr({(size,): curve for size, curve in curves.items()}, {"size": target_size})
     except extrapolate.InsufficientDataError:
@@ -252,7 +253,7 @@ def build_law_groups(
     """--scaling-law: fit each experiment's loss against its parameters and tokens."""
     if group is None:
         columns = grouping.Columns(table, runs, [*reserved, *SIZE_SETTINGS])
-        group = grouping.select_columns(columns, list(filter(columns.is_setting, columns.candidates)))
+        group = grouping.select_columns(columns, columns.list_settings())
 
     groups = []
     for indices in grouping.split_rows(table, group):
@@ -263,7 +264,7 @@ def build_law_groups(
     return groups
 
 
-def build_law_group(summary: dict, runs: list[Run], rows: list[dict], target: dict[str, float]) -> Group:
+def build_law_group(summary: dict, runs: list[Run], rows: list[dict], target: dict) -> Group:
     curves = compute_mean_curves(runs)
     group = Group(summary, runs, curves, None, rows)
     summary["scaling_law"] = None

@@ -1,5 +1,6 @@
-"""Partitioning a table into experiments, which must not share a curve, and mapping their LRs to one grid."""
+"""Partitioning a table into experiments, which must not share a curve, and aligning their LRs."""
 
+import itertools
 import math
 import unicodedata
 from collections import Counter, defaultdict
@@ -15,15 +16,15 @@ from config import UserError
 
 MAX_CATEGORY_COUNT = 8  # a setting with more values may have been sampled from a range
 MAX_GRID_VALUE_COUNT = 32  # a declared setting with more values was sampled
-MIN_RANDOM_CURVE_LENGTH = 6  # the mean run count per curve that a split of a random search must leave
-MAX_ROUNDING_RATIO = 1.02  # LRs at different sizes within this ratio are one LR, rounded differently
+MIN_RANDOM_CURVE_LENGTH = 6  # the mean runs per curve that a split of a random search must leave
+MAX_ROUNDING_RATIO = 1.02  # LRs at two sizes within this ratio are one LR, rounded differently
 MAX_GRID_LR_COUNT = 200
 
 
 class Grouping(NamedTuple):
     columns: list[str]  # the columns to group by
     mask: list[bool]  # the rows to analyze
-    allows_repeats: bool  # whether rows with equal settings, size, LR and seed are repeats and not an error
+    allows_repeats: bool  # whether rows with equal settings, size, LR and seed are no error
     notes: list[str]
 
 
@@ -42,7 +43,7 @@ class Columns:
     def __init__(self, table: Table, runs: list[Run], reserved: list[str]):
         self.runs = runs
         self.declared = table.declared
-        self.values = {name: list(map(normalize_value, table.get_column(name))) for name in table.names}
+        self.values = {x: list(map(normalize_value, table.get_column(x))) for x in table.names}
         self.candidates = [
             name
             for name in table.names
@@ -63,21 +64,24 @@ class Columns:
         return Counter(key for key, _ in points)
 
     def count_collisions(self, names: list[str]) -> int:
-        """The number of finished runs that equal an earlier run in size, LR, seed and the columns `names`."""
+        """The number of finished runs that equal an earlier one in size, LR, seed and `names`."""
         pairs = zip(self.get_curve_keys(names), self.runs, strict=True)
         keys = [(key, run.lr, run.seed) for key, run in pairs if not math.isnan(run.loss)]
         return len(keys) - len(set(keys))
 
     def find_values_with_curve(self, name: str) -> set[str]:
         """The values of the column `name` that have at least 3 LRs at some size."""
-        return {value for (_, value), lr_count in self.count_lrs_per_curve([name]).items() if lr_count >= 3}
+        return {value for (_, value), n in self.count_lrs_per_curve([name]).items() if n >= 3}
 
     def is_numeric(self, name: str) -> bool:
         return all(value[:1].isdigit() for value in self.values[name] if value)
 
+    def is_categorical(self, name: str) -> bool:
+        return name in KNOWN_SETTINGS and not self.is_numeric(name)
+
     def is_setting(self, name: str) -> bool:
         values = set(self.values[name])
-        # A value that occurs only in diverged runs, such as the step of the divergence, is an output.
+        # A value that only diverged runs have, such as the step of the divergence, is an output.
         pairs = zip(self.values[name], self.runs, strict=True)
         stable_values = {value for value, run in pairs if math.isfinite(run.loss)}
         if name == "steps" and len(stable_values) == 1 and "epochs" not in self.values:
@@ -87,6 +91,9 @@ class Columns:
         all_have_curves = self.find_values_with_curve(name) - {""} == values
         return all_have_curves and (stable_values == values or not self.is_numeric(name))
 
+    def list_settings(self) -> list[str]:
+        return list(filter(self.is_setting, self.candidates))
+
     def is_probable_setting(self, name: str) -> bool:
         """Like is_setting, but it suffices that 60% of the runs have a value with a curve."""
         values_with_curve = self.find_values_with_curve(name)
@@ -94,12 +101,12 @@ class Columns:
         return self.is_setting(name) or run_count > 0.6 * len(self.runs)
 
     def is_determined_by(self, name: str, names: list[str], include_size: bool = True) -> bool:
-        """Whether the column `name` is a function of the columns `names`, and of the size if `include_size`."""
+        """Whether the column is a function of `names`, and of the size if `include_size`."""
         keys = [key if include_size else key[1:] for key in self.get_curve_keys(names)]
         return len(set(zip(keys, self.values[name], strict=True))) == len(set(keys))
 
     def is_sampled(self, name: str) -> bool:
-        """Whether the setting `name` was drawn at random for each run: it has many values, and none is a baseline."""
+        """Whether the setting was drawn at random: it has many values, and none is a baseline."""
         counts = Counter(self.values[name])
         if len(counts) <= MAX_CATEGORY_COUNT or max(counts.values()) > 0.2 * len(self.runs):
             return False
@@ -110,13 +117,13 @@ class Columns:
 
 
 def find_sampled_settings(columns: Columns) -> list[str]:
-    """The columns that a random search sampled. They add noise to a curve, and do not define experiments."""
+    """The columns that a random search sampled. They add noise, and define no experiments."""
     if not is_random_search(columns.runs):
         has_curves = max(columns.count_lrs_per_curve([]).values()) >= 3
         return [name for name in columns.candidates if has_curves and columns.is_sampled(name)]
 
     # Split by categorical settings for as long as the curves keep enough runs.
-    categorical = [name for name in columns.candidates if name in KNOWN_SETTINGS and not columns.is_numeric(name)]
+    categorical = [x for x in columns.candidates if columns.is_categorical(x)]
     sampled = []
     for name in sorted(columns.candidates, key=columns.count_values):
         if name in categorical or columns.is_determined_by(name, categorical) or not columns.is_setting(name):
@@ -141,17 +148,17 @@ def find_groups(table: Table, runs: list[Run], reserved: list[str], requested: l
     # A tracker that declares settings declares all of them, so equal rows are repeats.
     allows_repeats = bool(table.declared or sampled) or is_random_search(runs)
 
-    settings = requested if requested is not None else list(filter(columns.is_setting, columns.candidates))
+    settings = requested if requested is not None else columns.list_settings()
     mask = [True] * len(runs)
     if columns.count_collisions(settings):
-        # Some settings have unknown names. Exclude the runs that vary one of them at a single LR, as in an ablation.
+        # Some settings have unknown names. Exclude ablations, which vary one at a single LR.
         probable_settings = list(filter(columns.is_probable_setting, columns.candidates))
         lr_counts = columns.count_lrs_per_curve(probable_settings)
         has_curve = [lr_counts[key] > 1 for key in columns.get_curve_keys(probable_settings)]
         if any(has_curve) and not all(has_curve):
             mask = has_curve
             notes.append(f"{mask.count(False)} runs are excluded, because their settings were run at only one LR")
-            remaining_runs = [run for run, is_included in zip(runs, mask, strict=True) if is_included]
+            remaining_runs = list(itertools.compress(runs, mask))
             columns = Columns(table.filter_rows(mask), remaining_runs, [*reserved, *sampled])
     if requested is not None:
         return Grouping(requested, mask, allows_repeats, notes)
@@ -164,7 +171,7 @@ def find_groups(table: Table, runs: list[Run], reserved: list[str], requested: l
 
 def select_columns(columns: Columns, settings: list[str]) -> list[str]:
     # 1. Known non-numeric settings, such as the scheme, always split.
-    selected = [name for name in settings if name in KNOWN_SETTINGS and not columns.is_numeric(name)]
+    selected = list(filter(columns.is_categorical, settings))
 
     # 2. Greedily add the column that resolves the most collisions with the fewest groups.
     def score_column(name: str) -> tuple[int, int]:
@@ -172,7 +179,7 @@ def select_columns(columns: Columns, settings: list[str]) -> list[str]:
         return columns.count_collisions([*selected, name]), group_count
 
     # Run names and metrics have a distinct value in almost every row.
-    low_cardinality = [name for name in columns.candidates if columns.count_values(name) <= len(columns.runs) / 3]
+    low_cardinality = [x for x in columns.candidates if columns.count_values(x) <= len(columns.runs) / 3]
     while collision_count := columns.count_collisions(selected):
         best_column = min([*settings, *low_cardinality], key=score_column, default=None)
         if best_column is None or score_column(best_column)[0] == collision_count:
@@ -180,7 +187,7 @@ def select_columns(columns: Columns, settings: list[str]) -> list[str]:
         selected.append(best_column)
 
     # 3. Every other setting splits too, unless it is a function of the size or of the LR.
-    for name in sorted(set(settings) - set(selected), key=lambda name: (columns.count_values(name), name)):
+    for name in sorted(set(settings) - set(selected), key=lambda x: (columns.count_values(x), x)):
         depends_on_size = columns.is_determined_by(name, selected)
         depends_on_size &= not columns.is_determined_by(name, selected, include_size=False)
         max_lr_count = max(columns.count_lrs_per_curve(selected).values())
@@ -199,7 +206,7 @@ def split_rows(table: Table, names: list[str]) -> list[list[int]]:
 
 
 def has_repeats(table: Table, runs: list[Run], allows_repeats: bool) -> bool:
-    """Whether two finished runs share a size, LR and seed. That raises UserError unless `allows_repeats`."""
+    """Whether two finished runs share a size, LR and seed: an error unless `allows_repeats`."""
     first_lines: dict[tuple, int] = {}
     for row, run in zip(table.rows, runs, strict=True):
         if math.isnan(run.loss):

@@ -1,4 +1,4 @@
-"""Figures. They are drawn without pyplot, so they need no display and do not change pyplot's global state."""
+"""Figures. They are drawn without pyplot, so they need no display and change no global state."""
 
 import math
 import textwrap
@@ -21,8 +21,8 @@ from analysis.extrapolate import Estimate
 from analysis.scaling_law import Law, Point
 
 STYLE: Any = {
-    "font.size": 9, "axes.titlesize": 10, "axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False,
-    "lines.markersize": 3.5, "text.parse_math": False,  # do not parse $ in labels as mathtext
+    "font.size": 9, "axes.titlesize": 10, "axes.spines.top": False, "axes.spines.right": False,
+    "legend.frameon": False, "lines.markersize": 3.5, "text.parse_math": False,  # $ is not mathtext
 }  # fmt: skip
 GROUPS_PER_FIGURE = 16
 OUTSIDE_LEGEND: dict = {"fontsize": 8, "loc": "upper left", "bbox_to_anchor": (1, 1)}
@@ -37,10 +37,10 @@ def open_figure(path: Path, panel_count: int = 1, size: tuple[float, float] = (3
     row_count = math.ceil(panel_count / column_count)
     with matplotlib.rc_context(STYLE):
         figure = Figure((size[0] * column_count, size[1] * row_count), layout="constrained")
-        all_axes = [figure.add_subplot(row_count, column_count, index + 1) for index in range(panel_count)]
+        all_axes = [figure.add_subplot(row_count, column_count, i + 1) for i in range(panel_count)]
         yield all_axes
         lows, highs = zip(*(axes.get_ylim() for axes in all_axes), strict=True)
-        for axes in all_axes if max(lows) < min(highs) else ():  # share the y range if all ranges overlap
+        for axes in all_axes if max(lows) < min(highs) else ():  # share overlapping y ranges
             axes.set_ylim(min(lows), max(highs))
             if axes.get_yscale() == "log":
                 set_log_scale(axes, "y", axes.get_ylabel())
@@ -71,7 +71,7 @@ def set_log_scale(axes: Axes, axis_name: str, label: str, ticks: Any = None) -> 
 
 
 def draw_curves(axes: Axes, group: Group, linestyle: str = "-") -> None:
-    """Loss against LR for each size. Stars are optima, hollow on the grid's edge; crosses at the top diverged."""
+    """Loss against LR. Stars are optima, hollow on the grid's edge; crosses at the top diverged."""
     summary = group.summary
     for row, (size, color) in enumerate(assign_colors(group.curves).items()):
         curve: Curve = group.curves[size]
@@ -100,13 +100,14 @@ def draw_fit(axes: Axes, group: Group) -> None:
     draw_curves(axes, group, linestyle="")
     for size, curve in transfer_law.select_fit_points(group.curves).items():
         lrs = np.geomspace(min(curve), max(curve), 60)
-        losses = transfer_law.predict_loss(group.fit.theta, math.log(size / group.fit.reference_width), np.log2(lrs))
+        log_width = math.log(size / group.fit.reference_width)
+        losses = transfer_law.predict_loss(group.fit.theta, log_width, np.log2(lrs))
         axes.plot(lrs, losses, color=assign_colors(group.curves)[size])
     axes.set_title(textwrap.fill(f"{group.title}: fitted law, E = {group.fit.E:.2g}", 44))
 
 
 def draw_optima(axes: Axes, groups: list[Group], sizes: list) -> None:
-    positions = {size: index if isinstance(size, str) or sizes[0] <= 0 else size for index, size in enumerate(sizes)}
+    positions = {x: i if isinstance(x, str) or sizes[0] <= 0 else x for i, x in enumerate(sizes)}
     for index, group in enumerate(groups):
         interpolated = group.summary["interpolated_optima"]
         best = {size: interpolated[str(size)] or find_optimum(group.curves[size]) or math.nan for size in group.curves}
@@ -146,7 +147,8 @@ def draw_compute(axes: Axes, groups: list[Group]) -> None:
         flops = [summary["flops"][size] for size in sizes]
         losses = [summary["best_losses"][size] for size in sizes]
         deviations = [summary["seed_spread"][size] or 0 for size in sizes]
-        axes.errorbar(flops, losses, deviations, fmt=get_line_style(index), capsize=2, label=group.title)
+        style = get_line_style(index)
+        axes.errorbar(flops, losses, deviations, capsize=2, label=group.title, fmt=style)
     set_log_scale(axes, "x", "FLOPs of the run")
     axes.set_ylabel(f"{LOSS_NAMES.get(summary['loss'], summary['loss'])} at the best LR (± seeds)")
     axes.legend(**OUTSIDE_LEGEND)
@@ -237,7 +239,7 @@ def plot_tuning(path: Path, curves: dict[float, Curve], target_flops: float, lr:
 
 
 def plot_isoflop(path: Path, panels: dict[str, tuple[Law, Point | None]]) -> None:
-    """Each panel has a law, and optionally a target. Along a line, parameters × tokens is constant."""
+    """Each panel has a law and maybe a target. Along a line, parameters × tokens is constant."""
     with open_figure(path, len(panels), (5.2, 3.6)) as all_axes:
         for axes, (title, (law, target)) in zip(all_axes, panels.items(), strict=True):
             family = target.family if target else 0
@@ -263,11 +265,11 @@ def plot_against_width(path: Path, label: str, groups: dict[str, dict[str, dict[
     """A probe's figure: a panel per group, and in it a line per block or component."""
     with open_figure(path, len(groups), (4.4, 3.3)) as all_axes:
         for axes, (title, lines) in zip(all_axes, groups.items(), strict=True):
-            palette = assign_colors(lines) if label.startswith("mean") else {}  # blocks are ordered; components are not
+            palette = assign_colors(lines) if label.startswith("mean") else {}  # blocks are ordered
             for index, (name, values) in enumerate(lines.items()):
                 drawn = [value if 0 < value < math.inf else math.nan for value in values.values()]
                 axes.plot(list(values), drawn, get_line_style(index), color=palette.get(name), label=name, lw=1)
             set_log_scale(axes, "x", "width", next(iter(lines.values())))
             set_log_scale(axes, "y", label)
             axes.set_title(textwrap.fill(title, 44))
-            axes.legend(fontsize=7, loc="upper left", bbox_to_anchor=(1, 1), labelspacing=0.2)
+            axes.legend(**OUTSIDE_LEGEND | {"fontsize": 7}, labelspacing=0.2)

@@ -10,18 +10,21 @@ TITLE = "# Learning-rate transfer"
 TARGET_LR_FORMAT = "best LR at the target: {lr:.3g} (from {low:.2g} to {high:.2g})"
 METRICS = {"E": "E", "kappa": "κ", "R": "R(∞)"}
 OVERVIEW_CAPTION = (
-    "Best LRs are listed by size, with * on the grid's edge; shift is the last divided by the first. "
-    "Behind is the last loss minus that of the best training method for the model, ± its standard error over seeds."
+    "Best LRs are listed by size, with * on the grid's edge; shift is the last divided by the "
+    "first. Behind is the last loss minus that of the best training method for the model, ± its "
+    "standard error over seeds."
 )
 MODELS_CAPTION = (
-    "Each model is at its own best LR, with * on the grid's edge. Behind is its loss minus the best model's at that "
-    "size, paired by seed, ± the standard error; one seed gives no error. Compare the FLOPs before the losses."
+    "Each model is at its own best LR, with * on the grid's edge. Behind is its loss minus the "
+    "best model's at that size, paired by seed, ± the standard error; one seed gives no error. "
+    "Compare the FLOPs before the losses."
 )
 COMPUTE_CAPTION = "The models at equal compute: each one's loss at its best LR, interpolated between its sizes."
 INTRODUCTION = (
-    "Each experiment trains a model at several sizes and learning rates (LRs), to see whether the LR that is best "
-    "for the smallest is still good for the largest. The **gap** is that LR's excess loss there, in percent of the "
-    "best loss. The LR **transfers** if the gap is at most 1%, and **drifts** if it is significantly larger."
+    "Each experiment trains a model at several sizes and learning rates (LRs), to see whether the "
+    "LR that is best for the smallest is still good for the largest. The **gap** is that LR's "
+    "excess loss there, in percent of the best loss. The LR **transfers** if the gap is at most "
+    "1%, and **drifts** if it is significantly larger."
 )
 CAPTIONS = {
     "transfer": "Loss against LR, a line for each size. Stars are the best LRs, hollow on the grid's edge, and "
@@ -86,7 +89,7 @@ def build_model_table(groups: list[Group]) -> Table:
     for group in groups:
         summary = group.summary
         for size, difference in summary["behind_best_model"].items():
-            counts = [format_number(summary[name][size]) for name in ("parameters", "tokens", "flops")]
+            counts = [format_number(summary[x][size]) for x in ("parameters", "tokens", "flops")]
             loss = format_number(summary["best_losses"][size], ".4f")
             optimum = format_optimum(summary, size)
             rows.append([size, group.title, *counts, optimum, loss, format_difference(difference)])
@@ -99,7 +102,7 @@ def build_model_table(groups: list[Group]) -> Table:
 
 
 def build_compute_table(groups: list[Group]) -> Table:
-    points = [(group.summary["at_equal_flops"], group.title) for group in groups if "at_equal_flops" in group.summary]
+    points = [(x.summary["at_equal_flops"], x.title) for x in groups if "at_equal_flops" in x.summary]
     points.sort(key=lambda item: (item[0]["flops"], item[0]["loss"]))
     rows = [[f"{x['flops']:.3g}", title, f"{x['tokens']:.3g}", f"{x['loss']:.4f}"] for x, title in points]
     return [["FLOPs", "model", "tokens", groups[0].summary["loss"]], *rows] if rows else []
@@ -133,7 +136,7 @@ def format_findings(summary: dict) -> list[str]:
     if fit["predicted_lr"] and "target" not in summary:
         size = f"{summary['axis']} {fit['predicted_at']:g}"
         lines.append(f"the law's best LR at {size}: {format_with_interval('predicted_lr')}")
-    return lines + [note for note in summary["notes"] if not note.startswith("no gap")]  # it repeats the verdict
+    return lines + [x for x in summary["notes"] if not x.startswith("no gap")]  # as in the verdict
 
 
 def format_text(groups: list[Group]) -> str:

@@ -2,9 +2,10 @@
 
     L = E + (A / N^α + B / D^β)^γ
 
-With γ = 1 this is the law of Hoffmann et al. (2022), and with E = 0 that of Kaplan et al. (2020). A few runs cannot
-identify six coefficients, so the fit is a maximum a posteriori estimate under weak priors, and the intervals come from
-the curvature at that estimate. They have a nominal coverage of 90%.
+With γ = 1 this is the law of Hoffmann et al. (2022), and with E = 0 that of Kaplan et al. (2020). A
+few runs cannot identify six coefficients, so the fit is a maximum a posteriori estimate under weak
+priors, and the intervals come from the curvature at that estimate. They have a nominal coverage of
+90%.
 """
 
 import math
@@ -21,7 +22,7 @@ MIN_NOISE = 0.0002
 NOISE_EXPONENT = 0.15  # a run with 1/100 of the largest one's compute counts as twice as noisy
 MODEL_ERROR = 0.002  # of log L, per doubling of N or D beyond the nearest run
 DECREASE_ERROR = 0.2  # of the predicted decrease in log L
-EARLY_TRAINING_FRACTION = 0.4  # if E is below this fraction of the lowest loss, the runs are far from convergence
+EARLY_TRAINING_FRACTION = 0.4  # an E below this fraction of the lowest loss: far from convergence
 FAMILY_STD = 0.3  # of log A and log B between families of models, such as patterns of blocks
 REPEAT_DECAY_EPOCHS = 15.4  # R* of Muennighoff et al. (2023)
 
@@ -34,7 +35,7 @@ class Point(NamedTuple):
 
 
 class Law(NamedTuple):
-    """`theta` is E, log A, log B, log α, log β and log γ, then each family's offsets to log A and log B.
+    """`theta` is E, the logs of A, B, α, β and γ, then each family's offsets to log A and log B.
 
     In it, N, D and L are in units of `reference`.
     """
@@ -65,7 +66,7 @@ class Law(NamedTuple):
         decrease = max(0.0, math.log(self.reference.loss) - log_loss)
         error = math.hypot(fit_error, self.noise, self.compute_model_error(point), DECREASE_ERROR * decrease)
         estimate = build_log_estimate(log_loss, error)
-        if self.theta[0] < EARLY_TRAINING_FRACTION:  # the decrease may accelerate, as when a model learns to copy
+        if self.theta[0] < EARLY_TRAINING_FRACTION:  # the decrease may accelerate
             return estimate._replace(low=estimate.low * math.exp(-decrease / 2))
         return estimate
 
@@ -77,7 +78,7 @@ class Law(NamedTuple):
         return abs(compute_difference(self.theta)) > INTERVAL_Z_SCORE * error
 
     def summarize_coefficients(self) -> dict[str, dict[str, float]]:
-        """Each coefficient and its interval, with N in parameters, D in tokens, and L in the table's unit."""
+        """Each coefficient and its interval: N in parameters, D in tokens, L as in the table."""
         parameters, tokens, loss, _ = self.reference
         log_functions: dict[str, Callable] = {
             "A": lambda x: x[1] + math.exp(x[3]) * math.log(parameters) + math.log(loss) / math.exp(x[5]),
@@ -111,7 +112,7 @@ def compute_prior_residuals(theta: np.ndarray) -> np.ndarray:
     residuals = [
         (irreducible_loss - 0.3) / 0.3,  # as a fraction of the lowest loss
         (log_A - log_B) / 3,
-        (log_alpha - log_beta) / 0.1,  # published compute-optimal runs have about constant tokens per parameter
+        (log_alpha - log_beta) / 0.1,  # compute-optimal tokens per parameter are about constant
         (log_alpha + log_gamma - math.log(0.3)) / 0.6,
         (log_gamma - math.log(0.6)) / 0.5,
     ]
@@ -141,7 +142,7 @@ def fit_scaling_law(points: list[Point]) -> Law:
 
     def compute_residuals(theta: np.ndarray, noise: float) -> np.ndarray:
         z = compute_errors(theta) / noise
-        robust_z = z * np.sqrt(2 / (1 + np.sqrt(1 + z**2 / 2)))  # a pseudo-Huber loss: outliers count linearly
+        robust_z = z * np.sqrt(2 / (1 + np.sqrt(1 + z**2 / 2)))  # pseudo-Huber: linear in outliers
         return np.concatenate([robust_z, compute_prior_residuals(theta)])
 
     offsets = [0.0] * 2 * (int(array[:, 3].max()) + 1)
@@ -154,13 +155,13 @@ def fit_scaling_law(points: list[Point]) -> Law:
         fitted_noise = noise
         degrees_of_freedom = max(0, len(points) - 2 - len(offsets))
         squared_error = noise**2 * (fit.fun[: len(points)] ** 2).sum()
-        prior_weight = 2 / (1 + degrees_of_freedom)  # with few runs, a small residual is no evidence of low noise
+        prior_weight = 2 / (1 + degrees_of_freedom)  # with few runs, small residuals prove little
         variance = (squared_error + prior_weight * INITIAL_NOISE**2) / (degrees_of_freedom + prior_weight)
         noise = max(MIN_NOISE, math.sqrt(variance))
     return Law(theta, np.linalg.pinv(fit.jac.T @ fit.jac), fitted_noise, reference, points)
 
 
 def discount_repeats(tokens: float, unique_tokens: float) -> float:
-    """The number of unique tokens that would be as useful as `tokens` drawn from a corpus of `unique_tokens`."""
+    """The number of unique tokens that is as useful as `tokens` drawn from `unique_tokens`."""
     repeat_count = max(0.0, tokens / unique_tokens - 1)
     return min(tokens, unique_tokens) * (1 - REPEAT_DECAY_EPOCHS * math.expm1(-repeat_count / REPEAT_DECAY_EPOCHS))

@@ -1,4 +1,4 @@
-"""CSV syntax: delimiters, header position, comment lines and number formats. trackers.py interprets the columns."""
+"""CSV syntax: delimiters, headers, comments and numbers. trackers.py interprets the columns."""
 
 import csv
 import io
@@ -71,7 +71,8 @@ def format_csv(rows: list[dict]) -> str:
 def read_csv(path: Path, text: str | None, is_header: Callable[[list[str]], bool]) -> tuple[list[str], list[Record]]:
     """The first line that satisfies `is_header` under any delimiter, and the records below it.
 
-    `text` replaces the file's content. If no line matches, return the likeliest header and no records.
+    `text` replaces the file's content. If no line matches, return the likeliest header and no
+    records.
     """
     try:
         lines = list(io.StringIO(path.read_text(encoding="utf-8-sig") if text is None else text))
@@ -79,7 +80,7 @@ def read_csv(path: Path, text: str | None, is_header: Callable[[list[str]], bool
         if delimiter is None:
             return header, []
         reader = csv.reader(lines[line_count:], delimiter=delimiter, skipinitialspace=True)
-        records = ((line_count + reader.line_num, [cell.strip() for cell in line]) for line in reader)
+        records = ((line_count + reader.line_num, list(map(str.strip, line))) for line in reader)
         return header, [(line, cells) for line, cells in records if any(cells) and cells != header]
     except UnicodeError:
         raise UserError(f"{path} is not UTF-8 text: save it as 'CSV UTF-8'") from None
@@ -88,7 +89,7 @@ def read_csv(path: Path, text: str | None, is_header: Callable[[list[str]], bool
 
 
 def select_data_records(path: Path, records: list[Record], column_count: int, required: list[int]) -> list[Record]:
-    """Drop comments and a footer of totals, and pad each record to `column_count`. `required` are column indices."""
+    """Drop comments and a footer of totals, and pad each record. `required` are column indices."""
     selected = []
     for line, cells in records:
         cells = cells + [""] * (column_count - len(cells))
@@ -108,13 +109,13 @@ def select_data_records(path: Path, records: list[Record], column_count: int, re
 
 
 def is_comment(required_cells: list[str]) -> bool:
-    """A line that starts with # is a comment, unless it is a run with a name like `#7 rerun` and has its numbers."""
-    is_commented_out = any(cell.startswith("#") and not DIVERGED.fullmatch(cell) for cell in required_cells)
-    return is_commented_out or not any(re.fullmatch(NUMBER, cell, re.IGNORECASE) for cell in required_cells)
+    """A line that starts with # is a comment, unless it is a run named like `#7 rerun`."""
+    is_commented_out = any(x.startswith("#") and not DIVERGED.fullmatch(x) for x in required_cells)
+    return is_commented_out or not any(re.fullmatch(NUMBER, x.lower()) for x in required_cells)
 
 
 def parse_numbers(table: Table, name: str, is_integer: bool = False, hint: str = "") -> list[float]:
-    """Parse the column `name`. A comma is the decimal separator, unless the column has points or `is_integer`."""
+    """A comma is the decimal separator, unless the column has points or `is_integer`."""
     decimal_separator = "." if any("." in cell for cell in table.get_column(name)) else ","
     values = []
     for row in table.rows:

@@ -1,6 +1,6 @@
-"""Import a table of runs from sweep.py, Weights & Biases (W&B), MLflow, Optuna, Ray Tune or a spreadsheet.
+"""Import runs from sweep.py, Weights & Biases (W&B), MLflow, Optuna, Ray Tune or a spreadsheet.
 
-All knowledge of those formats is in this file: column names, run states, step counters and missing values.
+Only this file knows their column names, run states, step counters and missing values.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Any
 
 from analysis import tables
 from analysis.curves import Run
-from analysis.tables import DIVERGED, NUMBER, THOUSANDS, Record, Row, Table, parse_numbers, parse_quantity
+from analysis.tables import DIVERGED, NUMBER, THOUSANDS, Row, Table, parse_numbers, parse_quantity
 from config import DIVERGED_LOSS, SETTINGS, Config, UserError
 
 # Other tools' names for each column, in order of preference. `value` is Optuna's objective.
@@ -53,12 +53,12 @@ MISSING_VALUES = ("", "-", "none", "null", "n/a", "na", "#n/a")
 
 
 def normalize_name(heading: str) -> str:
-    """`Learning Rate`, `params.learning_rate` and `config/learning-rate` all become `learning_rate`."""
+    """`Learning Rate`, `params.learning_rate` and `config/learning-rate` give `learning_rate`."""
     return re.sub(r"[\s/-]+", "_", COLUMN_PREFIX.sub("", heading.strip().lower()))
 
 
 def read_table(path: Path, required: list[str], text: str | None = None) -> Table:
-    """Read a CSV that has the `required` columns or their aliases. `text` replaces the file's content."""
+    """Read a CSV with the `required` columns or their aliases. `text` replaces its content."""
     required_names = [normalize_name(heading) for heading in required]
 
     def is_header(cells: list[str]) -> bool:
@@ -81,27 +81,27 @@ def read_table(path: Path, required: list[str], text: str | None = None) -> Tabl
             raise UserError(f"{path} has two columns named {heading}, with different values")
         if has_conflict or normalize_name(heading) != name:
             notes.append(f"{name} is read from the column {heading}")
-    rows = [Row(line, {name: cells[index] for name, index in indices.items()}) for line, cells in records]
+    rows = [Row(line, {name: cells[i] for name, i in indices.items()}) for line, cells in records]
     declared = {name for name, index in indices.items() if SETTING_PREFIX.match(header[index])}
     metrics = {name for name, index in indices.items() if METRIC_PREFIX.match(header[index])}
     return Table(path, rows, declared, metrics, notes)
 
 
 def resolve_names(header: list[str], required_names: list[str]) -> list[str]:
-    """Normalize `header`, and substitute an alias for each required, status or seed column that is absent."""
+    """Normalize `header`. An alias replaces each absent required, status or seed column."""
     names = [normalize_name(heading) for heading in header]
     for name in (*required_names, "status", "seed"):
-        aliases = [alias for alias in ALIASES.get(name, []) if alias in names and alias not in required_names]
+        aliases = [x for x in ALIASES.get(name, []) if x in names and x not in required_names]
         if name not in names and aliases:
             names = [name if other == aliases[0] else other for other in names]
     return names
 
 
-def resolve_duplicates(header: list[str], names: list[str], records: list[Record], required: list[str]) -> dict:
-    """Map unique names to column indices. Columns of the same name are merged in `records` unless they conflict."""
+def resolve_duplicates(header: list[str], names: list[str], records: list, required: list[str]) -> dict:
+    """Name → column index. Columns of one name are merged in `records` unless they conflict."""
 
     def get_priority(index: int) -> tuple:
-        # A logged LR is the schedule's last value. transformers' train_loss is a mean, and train/loss the last value.
+        # A logged LR is the schedule's last. transformers' train_loss is a mean, unlike train/loss.
         heading = header[index]
         return bool(SETTING_PREFIX.match(heading)), heading in required, "/" in heading
 
@@ -123,7 +123,7 @@ def resolve_duplicates(header: list[str], names: list[str], records: list[Record
 
 
 def require_unambiguous_lr(table: Table) -> None:
-    """Raise UserError if another column may be the LR setting, and `lr` a value logged during the schedule."""
+    """Raise if another column may be the LR setting, and `lr` a value from the schedule."""
     for name in table.names:
         is_lr = name in (*ALIASES["lr"], "lr_2") or name.endswith(".lr")
         is_logged = "lr" in table.declared and name not in table.declared
@@ -140,13 +140,10 @@ def is_run_output(table: Table, name: str) -> bool:
     """Whether the column `name` is a metric or metadata, and therefore not a setting."""
     if name in table.declared:
         return False
-    if (
-        name in table.metrics
-        or METADATA_NAME.fullmatch(name)
-        or (name in ("version", "tokens") and is_native_sweep(table))
-    ):
+    is_native_output = name in ("version", "tokens") and is_native_sweep(table)
+    if name in table.metrics or METADATA_NAME.fullmatch(name) or is_native_output:
         return True
-    return bool(METRIC_NAME.fullmatch(name)) and any(cell[:1].isdigit() for cell in table.get_column(name))
+    return bool(METRIC_NAME.fullmatch(name)) and any(x[:1].isdigit() for x in table.get_column(name))
 
 
 def get_finished_mask(table: Table) -> list[bool]:
@@ -154,12 +151,12 @@ def get_finished_mask(table: Table) -> list[bool]:
     if not table.has_columns("status"):
         return [True] * len(table.rows)
     states = table.get_column("status")
-    finished_states = set(filter(FINISHED_STATE.fullmatch, states)) or {""}  # some tables mark only the failures
+    finished_states = set(filter(FINISHED_STATE.fullmatch, states)) or {""}  # only failures marked
     return [state in finished_states or bool(DIVERGED.fullmatch(state)) for state in states]
 
 
 def drop_unconfigured_trials(table: Table, required: list[str]) -> Table:
-    """Drop failed trials that lack a `required` setting, and a tracker's other jobs, which lack all of them."""
+    """Drop failed trials that lack a `required` setting, and other jobs, which lack them all."""
     mask = []
     for row, is_finished in zip(table.rows, get_finished_mask(table), strict=True):
         values = [row.cells[name] for name in required]
@@ -168,7 +165,7 @@ def drop_unconfigured_trials(table: Table, required: list[str]) -> Table:
 
 
 def find_short_runs(table: Table, counter: str, size_columns: list[str]) -> list[bool]:
-    """For each row, whether its `counter` is below MIN_PROGRESS of the maximum among runs of equal planned length."""
+    """For each row, whether `counter` is below MIN_PROGRESS of runs of equal planned length."""
     lengths = [name for name in table.names if RUN_LENGTH_SETTING.search(name) and not is_counter_name(table, name)]
     key_columns = [name for name in (*size_columns, *lengths) if name != counter]
     keys = list(zip(*map(table.get_column, key_columns), strict=True))
@@ -177,7 +174,7 @@ def find_short_runs(table: Table, counter: str, size_columns: list[str]) -> list
     for key, count in zip(keys, counts, strict=True):
         max_counts[key] = max(max_counts[key], count or 0)
     thresholds = [MIN_PROGRESS * max_counts[key] for key in keys]
-    return [count is not None and count < threshold for count, threshold in zip(counts, thresholds, strict=True)]
+    return [x is not None and x < limit for x, limit in zip(counts, thresholds, strict=True)]
 
 
 def is_counter_name(table: Table, name: str) -> bool:
@@ -185,7 +182,7 @@ def is_counter_name(table: Table, name: str) -> bool:
 
 
 def find_step_counters(table: Table, size_columns: list[str], lr: str, reserved: list[str]) -> list[str]:
-    """The columns, other than `reserved`, that record each run's progress. They are detected by name or by values."""
+    """The columns, other than `reserved`, whose name or values show each run's progress."""
     counters = []
     for name in [] if is_native_sweep(table) else table.names:
         if name in reserved or name in table.declared or name in KNOWN_SETTINGS - {"steps"}:
@@ -204,7 +201,7 @@ def find_step_counters(table: Table, size_columns: list[str], lr: str, reserved:
 
 
 def has_counter_values(table: Table, name: str, size_columns: list[str], lr: str) -> bool:
-    """Whether most runs share the column's maximum, and the others are neither ablations nor an LR curve."""
+    """Whether most runs share the maximum, and the others are neither ablations nor a curve."""
     if METADATA_NAME.fullmatch(name) or max(parse_quantity(cell) or 0 for cell in table.get_column(name)) < 10:
         return False  # an identifier, a flag or a device count
     settings = [other for other in table.names if other in KNOWN_SETTINGS and other != name]
@@ -243,8 +240,8 @@ def read_sizes(table: Table, axis: str) -> list[Any]:
 
 
 def is_exported_nan(table: Table, row: Row, counters: list[str]) -> bool:
-    """Ray Tune and MLflow export NaN as an empty cell. Assume so for a run that logged other values but no loss."""
-    has_loss = any(cell for name, cell in row.cells.items() if "loss" in name and name not in table.declared)
+    """Ray Tune and MLflow export NaN as empty. Assume so if a run logged values, but no loss."""
+    has_loss = any(x for name, x in row.cells.items() if "loss" in name and name not in table.declared)
     return bool(table.declared) and not has_loss and any(row.cells[name] for name in (*counters, *table.metrics))
 
 
@@ -275,7 +272,7 @@ def read_losses(
     threshold = diverged_above
     if threshold is None:
         threshold = math.exp(DIVERGED_LOSS) if is_exponentiated else DIVERGED_LOSS
-    # DIVERGED_LOSS is in nats per token. On a larger scale, a high loss after few steps is no evidence of divergence.
+    # DIVERGED_LOSS is in nats per token. On a larger scale, a high early loss is no divergence.
     scaled_threshold = max(threshold, 3 * min(values, default=0)) if diverged_above is None else threshold
     is_positive = sum(value > 0 for value in values) > 0.8 * len(values)
     for row, value in zip(finished.rows, values, strict=True):

@@ -1,12 +1,13 @@
-"""The embedding study's law for the loss against ν = log₂ LR and the width n, and its three metrics.
+"""The embedding study's law for the loss against ν = log₂ LR and the width n, and its metrics.
 
     L(ν; n) = L∞ + A·n^-α + ½·C·n^γ·(ν - ν∞ - B·n^-β)²
 
-E is the fit's mean squared residual, κ = α - 2β + γ indicates whether transfer is robust (κ ≤ 0), and
-R(∞) is L∞ above the best of the schemes compared.
+E is the fit's mean squared residual, κ = α - 2β + γ indicates whether transfer is robust (κ ≤ 0),
+and R(∞) is L∞ above the best of the schemes compared.
 
-The fit writes each power law as a value and a slope at the reference width, and an exponent. That is
-the same law, but it stays well posed at exponent 0: an optimum that decreases without bound, as under `sp`.
+The fit writes each power law as a value and a slope at the reference width, and an exponent. That
+is the same law, but it stays well posed at exponent 0: an optimum that decreases without bound, as
+under `sp`.
 """
 
 import math
@@ -16,14 +17,14 @@ import numpy as np
 
 from analysis.curves import Curve
 
-MAX_LOSS_RATIO = 1.35  # the law is quadratic, so it is fitted only to runs within this factor of the width's best loss
+MAX_LOSS_RATIO = 1.35  # the law is quadratic, so it is fitted within this factor of the best loss
 MIN_WIDTH_COUNT = 4  # each power law has three unknowns
 MAX_STANDARD_ERROR = 0.5  # an exponent with a larger standard error is not identified
 BOOTSTRAP_SAMPLE_COUNT = 200
 
 
 class Theta(NamedTuple):
-    """The law's eight parameters. Each is a number, or an array with one for each bootstrap sample."""
+    """The law's parameters. Each is a number, or an array with one per bootstrap sample."""
 
     loss: Any  # the best loss at the reference width
     loss_slope: Any
@@ -71,7 +72,7 @@ def predict_loss(theta: Theta, log_width: Any, nu: Any) -> Any:
 def select_fit_points(curves: dict[Any, Curve]) -> dict[float, Curve]:
     selected = {}
     for size, curve in curves.items():
-        points = {lr: loss for lr, loss in curve.items() if loss <= MAX_LOSS_RATIO * min(curve.values()) < math.inf}
+        points = {lr: x for lr, x in curve.items() if x <= MAX_LOSS_RATIO * min(curve.values()) < math.inf}
         if not isinstance(size, str) and size > 0 and len(points) >= 3:
             selected[size] = points
     return selected
@@ -102,7 +103,7 @@ def estimate_initial_theta(curves: dict[float, Curve], log_widths: np.ndarray) -
 
 
 def fit_law(curves: dict[Any, Curve], intervals: bool = True) -> Fit | None:
-    """Least squares over all widths at once, with a bootstrap of its residuals. None with too few widths."""
+    """Least squares over all widths, with a residual bootstrap. None with too few widths."""
     curves = select_fit_points(curves)
     if len(curves) < MIN_WIDTH_COUNT:
         return None
@@ -126,8 +127,8 @@ def fit_law(curves: dict[Any, Curve], intervals: bool = True) -> Fit | None:
 
     best = solve_least_squares(estimate_initial_theta(curves, np.log(np.array(list(curves)) / reference_width)), losses)
     fitted = predict_loss(Theta(*best), log_width, nu)
-    residuals = (losses - fitted) * math.sqrt(len(losses) / (len(losses) - len(best)))  # dof correction
-    noise = max(math.sqrt(np.mean(residuals**2)), 1e-6)  # the floor keeps exact data from identifying every exponent
+    residuals = (losses - fitted) * math.sqrt(len(losses) / (len(losses) - len(best)))  # unbiased
+    noise = max(math.sqrt(np.mean(residuals**2)), 1e-6)  # exact data must not identify everything
     _, singular_values, directions = np.linalg.svd(compute_jacobian(best), full_matrices=False)
     errors = noise * np.sqrt(((directions / np.maximum(singular_values, 1e-12)[:, None]) ** 2).sum(0))
     draws = np.random.default_rng(0).choice(residuals, (BOOTSTRAP_SAMPLE_COUNT if intervals else 0, len(losses)))
@@ -155,11 +156,11 @@ def find_lowest_limit(fits: list[Fit | None]) -> Limit | None:
 
 def summarize_fit(law: Fit | None, lowest_limit: Limit | None, prediction_size: float) -> tuple[dict, list[str]]:
     """The metrics, their 90% intervals, and a note for each that the data does not identify."""
-    values: dict = dict.fromkeys(("alpha", "beta", "gamma", "kappa", "E", "R", "L_inf", "predicted_lr"))
+    values: dict = dict.fromkeys("alpha beta gamma kappa E R L_inf predicted_lr".split())
     if law is None:
-        note = f"no fitted law: it needs {MIN_WIDTH_COUNT} sizes, each with 3 LRs near its best loss"
+        note = f"no fitted law: it needs {MIN_WIDTH_COUNT} sizes, with 3 LRs near each best loss"
         return values | {"intervals": {}}, [note]
-    identified = [name for name in ("alpha", "beta", "gamma") if getattr(law.errors, name) < MAX_STANDARD_ERROR]
+    identified = [x for x in ("alpha", "beta", "gamma") if getattr(law.errors, x) < MAX_STANDARD_ERROR]
 
     def compute_metrics(theta: Theta, lowest_loss: Any) -> dict[str, Any]:
         metrics = {name: getattr(theta, name) for name in identified}

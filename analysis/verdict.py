@@ -28,7 +28,7 @@ from analysis.curves import (
 
 MAX_GAP_PERCENT = 1.0
 MAX_SHIFT_RATIO = 3.0  # between the two optima
-MIN_RELATIVE_RANGE = 0.002  # a curve whose relative gaps are all smaller has no identifiable optimum
+MIN_RELATIVE_RANGE = 0.002  # a curve whose gaps are all smaller has no identifiable optimum
 MAX_GRID_RATIO = 5.5  # between an optimum and an adjacent LR; a coarser grid may miss a better LR
 MIN_Z_SCORE = 1.85  # standard errors, to conclude that two curves have different optima
 MIN_SIGNAL_TO_NOISE = 1.85
@@ -43,9 +43,7 @@ Residuals = tuple[float, int]  # the sum of squared residuals, and its degrees o
 class Verdict(NamedTuple):
     label: str  # transfers, drifts or inconclusive
     reason: str
-    unresolved_cells: tuple[
-        tuple[Any, float], ...
-    ] = ()  # the (size, LR) cells that need more seeds for a conclusive verdict
+    unresolved_cells: tuple[tuple[Any, float], ...] = ()  # each (size, LR) that needs more seeds
 
 
 def decide_verdict(runs: list[Run], axis: str) -> Verdict:
@@ -65,9 +63,9 @@ def decide_verdict(runs: list[Run], axis: str) -> Verdict:
     if proxy_lr not in target:
         return Verdict("inconclusive", f"{lr_label} was never run at {axis} {target_size}, or did not finish")
     gap = 100 * compute_relative_gap(target, proxy_lr)
-    attempted_lrs = {size: [run.lr for run in runs if run.size == size] for size in (proxy_size, target_size)}
+    attempted_lrs = {size: [run.lr for run in runs if run.size == size] for size in curves}
     for lr in find_unfinished_neighbors(proxy, attempted_lrs[proxy_size]):
-        # If the unfinished run is the proxy's true optimum, and nearer to the target's, the gap is overestimated.
+        # If that run is the proxy's optimum, and nearer to the target's, the gap is overestimated.
         if gap > 0 and (lr > proxy_lr) == (target_lr > proxy_lr):
             return Verdict("inconclusive", f"{lr_label} is next to LR {lr:g}, which did not finish: rerun it")
     if gap == math.inf:
@@ -79,7 +77,7 @@ def decide_verdict(runs: list[Run], axis: str) -> Verdict:
     sigma = estimate_noise(cells)
 
     def compute_standard_error(*points: tuple[Any, float]) -> float:
-        """The standard error of a sum or difference of the mean losses at the (size, LR) `points`."""
+        """Of a sum or difference of the mean losses at the (size, LR) `points`."""
         return sigma * math.sqrt(sum(1 / len(cells[size][lr]) for size, lr in points))
 
     if estimate_signal(cells) < MIN_SIGNAL_TO_NOISE * sigma:
@@ -99,9 +97,8 @@ def decide_verdict(runs: list[Run], axis: str) -> Verdict:
         is_gap_within_noise = gap / 100 < compute_standard_error(*compared_cells[:2])
         cost = f"{lr_label} costs {gap:.2f}% at {axis} {target_size}"
         if is_sum_within_noise or is_gap_within_noise or seeds_disagree:
-            return Verdict(
-                "inconclusive", f"{cost}, but the noise between runs could explain that", tuple(compared_cells)
-            )
+            reason = f"{cost}, but the noise between runs could explain that"
+            return Verdict("inconclusive", reason, tuple(compared_cells))
         return Verdict("drifts", f"{cost}, where {target_lr:g} is best")
 
     for size in proxy_size, target_size:
@@ -124,7 +121,7 @@ def has_interior_maximum(curve: Curve) -> bool:
 
 
 def find_unfinished_neighbors(curve: Curve, attempted_lrs: list[float]) -> list[float]:
-    """The attempted LRs that have no result, and no finished LR between them and the curve's optimum."""
+    """The attempted LRs with no result, and no finished LR between them and the optimum."""
     best_lr = min(curve, key=curve.__getitem__)
     lower_lr = max((lr for lr in curve if lr < best_lr), default=0)
     upper_lr = min((lr for lr in curve if lr > best_lr), default=math.inf)
@@ -132,7 +129,7 @@ def find_unfinished_neighbors(curve: Curve, attempted_lrs: list[float]) -> list[
 
 
 def find_grid_defect(curve: Curve, attempted_lrs: list[float]) -> str | None:
-    """The reason why the grid may have missed a better LR than the curve's optimum, if there is one."""
+    """Why the grid may have missed a better LR than the curve's optimum, or None."""
     if max(compute_relative_gap(curve, lr) for lr in curve) < MIN_RELATIVE_RANGE:
         return f"is within {MIN_RELATIVE_RANGE:.1%} of every other LR's loss: widen the grid"
     if unfinished_lrs := find_unfinished_neighbors(curve, attempted_lrs):
@@ -165,7 +162,7 @@ def summarize_runs(runs: list[Run], axis: str) -> dict:
     if unfinished_count := sum(math.isnan(run.loss) for run in runs):
         notes.append(f"failed or unfinished runs excluded: {unfinished_count}")
     paired_cells = filter(has_paired_seeds, cells.values())
-    if any(len({frozenset(seeds) for seeds in size_cells.values()}) > 1 for size_cells in paired_cells):
+    if any(len({frozenset(seeds) for seeds in x.values()}) > 1 for x in paired_cells):
         notes.append("some LRs have more seeds than others; the mean losses are corrected for each seed's offset")
     return {
         "axis": axis,
@@ -174,7 +171,7 @@ def summarize_runs(runs: list[Run], axis: str) -> dict:
         "best_losses": map_curves(lambda curve: min(curve.values())),
         "on_edge": [size for size, curve in curves.items() if is_on_edge(curve)],
         "gap_percent": gap,
-        "gaps_percent": {str(size): compute_gap_percent(proxy, curves[size]) for size in list(curves)[1:]},
+        "gaps_percent": {str(x): compute_gap_percent(proxy, curves[x]) for x in list(curves)[1:]},
         "shift": compute_optimum_shift(proxy, larger_curves[-1]) if larger_curves else None,
         "largest_stable_lr": map_curves(find_largest_stable_lr),
         "divergence_rate": fmean(math.isinf(run.loss) for run in runs if not math.isnan(run.loss)),
@@ -189,21 +186,21 @@ def summarize_runs(runs: list[Run], axis: str) -> dict:
 def estimate_noise(cells: dict[Any, Cells]) -> float:
     """The standard deviation of a run's loss, as a fraction of the loss.
 
-    It is estimated from the seeds, or with one seed from the residuals of smooth fits. A small table
-    has few degrees of freedom (dof), so the estimate is shrunk toward a prior.
+    It is estimated from the seeds, or with one seed from the residuals of smooth fits. A small
+    table has few degrees of freedom (dof), so the estimate is shrunk toward a prior.
     """
     curves = {size: compute_mean_curve(size_cells) for size, size_cells in cells.items()}
     curves = {size: curve for size, curve in curves.items() if find_optimum(curve)}
     residuals = fit_seed_effects(cells, curves)
     if residuals[1] == 0:
-        # Lack of fit inflates the residuals of either model, so use the one with the smaller residuals.
+        # Lack of fit inflates either model's residuals, so use the smaller ones.
         fits = [fit for fit in (fit_parabolas(curves), fit_shared_shape(curves)) if fit[1]]
         return min(shrink_to_prior(min(fits, key=shrink_to_prior, default=residuals)), MAX_SINGLE_SEED_NOISE)
     return shrink_to_prior(residuals)
 
 
 def estimate_signal(cells: dict[Any, Cells]) -> float:
-    """The standard deviation of the relative loss across LRs. It approximates the noise if the LR has no effect."""
+    """The standard deviation of the relative loss over LRs: the noise, if LRs have no effect."""
     sum_of_squares = 0.0
     dof = 0
     for size_cells in cells.values():
@@ -211,7 +208,8 @@ def estimate_signal(cells: dict[Any, Cells]) -> float:
         if find_optimum(curve):
             gaps = np.minimum([compute_relative_gap(curve, lr) for lr in curve], MAX_STABLE_GAP)
             seed_counts = [len(size_cells[lr]) for lr in curve]
-            sum_of_squares += (seed_counts * (gaps - np.average(gaps, weights=seed_counts)) ** 2).sum()
+            deviations = gaps - np.average(gaps, weights=seed_counts)
+            sum_of_squares += (seed_counts * deviations**2).sum()
             dof += len(curve) - 1
     return math.sqrt(sum_of_squares / max(1, dof))
 
@@ -245,19 +243,19 @@ def fit_seed_effects(cells: dict[Any, Cells], curves: dict[Any, Curve]) -> Resid
 
 def fit_shared_shape(curves: dict[Any, Curve]) -> Residuals:
     """Fit relative gap = size effect + LR effect: one curve for all sizes, up to an offset."""
-    points = [(size, lr, gap) for size, curve in curves.items() for lr, gap in select_stable_gaps(curve).items()]
+    points = [(x, lr, gap) for x in curves for lr, gap in select_stable_gaps(curves[x]).items()]
     return fit_additive_effects(points)
 
 
 def fit_additive_effects(points: list[tuple[Any, Any, float]]) -> Residuals:
-    """Fit value = effect of the first key + effect of the second key, in time linear in the second key's levels."""
+    """Fit value = effect of key 1 + effect of key 2, in time linear in key 2's levels."""
     if not points:
         return 0.0, 0
     first_keys, second_keys, values = zip(*points, strict=True)
     first_levels = dict.fromkeys(first_keys)
     indicators = [[key == level for level in first_levels] for key in first_keys]
     data = np.column_stack([indicators, values])
-    # Subtracting the mean of each level of the second key is equivalent to fitting that level's effect.
+    # Subtracting the mean of each level of the second key fits that level's effect.
     _, level_indices, level_counts = np.unique(second_keys, return_inverse=True, return_counts=True)
     level_sums = np.zeros((len(level_counts), data.shape[1]))
     np.add.at(level_sums, level_indices, data)

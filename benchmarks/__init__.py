@@ -1,7 +1,8 @@
 """Timing several implementations of the same work in one run.
 
-A case yields rows. A row is a title and its candidates, ours first. A candidate is a function that does any setup
-and returns the workload to time, or else a duration in seconds that was obtained in another way.
+A case yields rows. A row is a title and its candidates, ours first. A candidate is a function that
+does any setup and returns the workload to time, or else a duration in seconds that was obtained in
+another way.
 """
 
 import statistics
@@ -35,7 +36,7 @@ def measure_seconds(workload: Workload, repeat_count: int = 1) -> float:
 def time_candidates(
     candidates: Mapping[str, Candidate | float], round_count: int = ROUND_COUNT
 ) -> dict[str, float | str]:
-    """Each candidate's median seconds, or its error. The rounds interleave them, so machine noise affects all alike."""
+    """Each candidate's median seconds, or its error. Interleaving spreads the machine's noise."""
     results: dict[str, Any] = dict(candidates)
     workloads = {}
     for name, candidate in candidates.items():
@@ -54,18 +55,19 @@ def time_candidates(
 
 
 def describe_error(error: Exception) -> str:
-    """A peer that is installed but fails to import, as when it was built for another torch, counts as failed."""
+    """A peer that is installed but fails to import, as under another torch, counts as failed."""
     if isinstance(error, ModuleNotFoundError) and error.name in PEER_MODULES:
         return "not installed"
     return "failed: " + " ".join(repr(error).replace("|", "/").split())[:300]
 
 
 def capture_on_gpu(workload: Workload, device: str) -> Workload:
-    """On a GPU, replay the workload as a CUDA graph, so that the time excludes every candidate's Python overhead."""
+    """On a GPU, replay the workload as a CUDA graph, which excludes the Python overhead."""
     if device != "cuda":
         return workload
     workload()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         workload()
-    return lambda inputs_owner=workload: graph.replay()  # type: ignore[misc]  # the graph does not own its inputs
+    # The graph does not own its inputs.
+    return lambda inputs_owner=workload: graph.replay()  # type: ignore[misc]

@@ -1,6 +1,7 @@
 """`make gpu-check`: test and time the GPU path, and write one Markdown report.
 
-Each check runs in its own process, and its section is written as soon as it ends. A failure stops no other check.
+Each check runs in its own process, and its section is written as soon as it ends. A failure stops
+no other check.
 """
 
 import importlib.metadata
@@ -30,7 +31,7 @@ CPU_FLAGS += " --batch-size 2 --seq-len 16 --steps 3 --val-tokens 64"
 
 parser = cli.Parser("benchmarks/gpu_check", __doc__)
 parser.add_option("--out", Path, "FILE", "the report (default: runs/gpu-check.md)", default=Path("runs/gpu-check.md"))
-parser.add_option("--nanochat", Path, "DIRECTORY", "a checkout of karpathy/nanochat to compare with")
+parser.add_option("--nanochat", Path, "DIR", "a checkout of karpathy/nanochat to compare with")
 parser.add_switch("--cpu", "test this script itself: run every command on the CPU at a tiny size")
 
 
@@ -50,7 +51,7 @@ class Outcome(NamedTuple):
 def plan_checks(
     run_directory: str, nanochat: Path | None, on_cpu: bool
 ) -> tuple[list[Check], list[Check], list[Check]]:
-    """The correctness checks, the commands that only fill the compiler's cache, and the timed checks."""
+    """The correctness checks, the commands that fill the compiler's cache, and the timed checks."""
     device_flags = CPU_FLAGS if on_cpu else "--device cuda"
     bench = f"bench.py {{}} {device_flags}".format
     torchrun = "-m torch.distributed.run --standalone"
@@ -143,9 +144,10 @@ def run_checks(
     with ThreadPoolExecutor(len(concurrent) + len(warmups)) as executor:
         for check in warmups:
             executor.submit(run_check, check, deadline)
-        for future in as_completed([executor.submit(run_check, check, deadline) for check in concurrent]):
+        for future in as_completed([executor.submit(run_check, x, deadline) for x in concurrent]):
             outcome = future.result()
-            if outcome.status == "failed" and "CUDA out of memory" in outcome.output:  # retry it alone
+            # Retry it alone.
+            if outcome.status == "failed" and "CUDA out of memory" in outcome.output:
                 timed = [outcome.check, *timed]
             else:
                 record_outcome(outcome)
@@ -157,7 +159,7 @@ def run_checks(
 def main(flags: Namespace) -> None:
     flags.out.parent.mkdir(parents=True, exist_ok=True)
     flags.out.write_text(describe_environment(), encoding="utf-8")
-    has_gpu = Check("A usable GPU", "-c \"from training.device import select_device; select_device('cuda')\"", 60)
+    has_gpu = Check("A usable GPU", "-c 'import torch; torch.zeros(1).cuda()'", 60)
     with tempfile.TemporaryDirectory() as run_directory:
         correctness, warmups, timed = plan_checks(run_directory, flags.nanochat, flags.cpu)
         if not flags.cpu:  # without a GPU the tests would all be skipped, which looks like a pass

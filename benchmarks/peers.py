@@ -1,4 +1,4 @@
-"""Other libraries' equivalent implementations, for bench.py and the parity tests. Each is an optional import."""
+"""Other libraries' implementations, for bench.py and the parity tests. Each is optional."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -55,7 +55,7 @@ def fla_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> 
 
 
 def build_transformers_model(config: Config, **options: Any) -> Any:
-    """The same model in transformers, with a padded vocabulary. Jamba differs: it has an MLP after each Mamba."""
+    """The same model in transformers, with a padded vocabulary. Jamba has more MLPs."""
     import transformers
 
     from interop import hf_conversion
@@ -112,7 +112,7 @@ def build_transformers_step(config: Config, compile: bool = False, **options: An
 
 
 def run_mamba_ssm_block(block: Any, x: Tensor, context: Context) -> Tensor:
-    """An M or H block without Block's loops, in which a graph break would disable compilation of the whole block."""
+    """An M or H block without Block's loops, in which a graph break would stop compilation."""
     normalized = to_autocast_dtype(block.norms[0](x))
     x = x + block.stages[0][-1](normalized)
     if len(block.stages) == 1:
@@ -122,8 +122,8 @@ def run_mamba_ssm_block(block: Any, x: Tensor, context: Context) -> Tensor:
 
 
 def build_mamba_ssm_step(config: Config, cuda_graph: bool = False) -> Callable[[Tensor], Tensor]:
-    """Our model, compiled, with mamba-ssm's layer on its fused path, and all logits over a padded vocabulary."""
-    import causal_conv1d  # noqa: F401  # without it, mamba-ssm silently falls back from its fused path
+    """Our model, compiled, with mamba-ssm's fused layer, and all logits of a padded vocabulary."""
+    import causal_conv1d  # noqa: F401  # without it, mamba-ssm silently leaves its fused path
     from mamba_ssm import Mamba
 
     model: Any = start_training(replace(config, compile=False))[0]

@@ -31,7 +31,7 @@ def main(flags: Namespace) -> None:
     settings: dict = DEFAULTS | cli.get_given_settings(flags) | {"fsdp": True, "quiet": True}
     with parallel.init_process_group("cpu"), tempfile.TemporaryDirectory() as local_directory:
         directory = parallel.broadcast_from_rank0(lambda: local_directory)
-        train.train(**settings | WARMUP, out=f"{directory}/warmup")  # loads every library and kernel
+        train.train(**settings | WARMUP, out=f"{directory}/warmup")  # loads every kernel
         idle_bytes = psutil.Process().memory_info().rss
         result = train.train(**settings, out=f"{directory}/run")
     peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in KiB on Linux

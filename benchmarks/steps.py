@@ -30,7 +30,8 @@ from training.resolve import resolve_config, start_training
 EAGER_ATTENTION = {"attn_implementation": "eager"}
 ATTENTION_VARIANTS = {name: {"attn_implementation": name} for name in ("sdpa", "eager")}
 CHUNK_VARIANTS = {f"chunk {size}": {"chunk_size": size} for size in (16, 32)}
-PEER_VARIANTS: dict[str, dict[str, dict]] = {  # an architecture → transformers' fastest settings for it, by name
+# For each architecture, transformers' fastest settings, by name.
+PEER_VARIANTS: dict[str, dict[str, dict]] = {
     "M": {"mambapy": {"use_mambapy": True}},
     "MT": {"mambapy": {"use_mambapy": True} | EAGER_ATTENTION},
     "N": CHUNK_VARIANTS,

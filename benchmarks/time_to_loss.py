@@ -1,7 +1,8 @@
 """The training time that `--recipe fast` and nanochat need for the same validation loss.
 
-nanochat is not a package, so `bench.py --nanochat` names a checkout. Both sides get the same batches and model size.
-Each time is a step count times the median step time. The steps are timed interleaved, after all the training runs.
+nanochat is not a package, so `bench.py --nanochat` names a checkout. Both sides get the same
+batches and model size. Each time is a step count times the median step time. The steps are timed
+interleaved, after all the training runs.
 """
 
 import math
@@ -23,7 +24,7 @@ from data.tokens import get_vocab_size
 from parallel import to_device
 from training.resolve import resolve_config, start_training
 
-# The defaults of nanochat's training script. It scales them by √(tokens per step / NANOCHAT_BATCH_TOKENS).
+# nanochat's defaults. It scales them by √(tokens per step / NANOCHAT_BATCH_TOKENS).
 NANOCHAT_LRS = {"embedding_lr": 0.3, "unembedding_lr": 0.008, "matrix_lr": 0.02, "scalar_lr": 0.5}
 NANOCHAT_BATCH_TOKENS = 2**19
 MAX_SEARCH_STEPS = 4
@@ -54,7 +55,7 @@ def build_time_to_loss_rows(config: Config) -> Rows:
 
 
 def find_step_count(config: Config, corpus: Corpus, target_loss: float) -> float:
-    """Ours, untuned: change the steps until two runs bracket `target_loss`, and interpolate in log steps."""
+    """Ours, untuned: change the steps until two runs bracket `target_loss`, and interpolate."""
     steps = config.steps // 2
     loss = train_nanohybrid(replace(config, steps=steps), corpus)
     factor = 0.75 if loss < target_loss else 1.5
@@ -89,7 +90,7 @@ def compute_loss(model: Callable, batch: Tensor) -> Tensor:
 
 
 def build_nanochat(config: Config, corpus: Corpus, lr_factor: float) -> tuple[Callable[[int], None], Callable]:
-    """A function that takes a step with nanochat's optimizer and LR schedule, and nanochat's model."""
+    """A function that takes a step with nanochat's optimizer and schedule, and its model."""
     from nanochat.gpt import GPT, GPTConfig
 
     heads = config.width // config.head_dim

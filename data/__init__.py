@@ -1,6 +1,6 @@
 """From text to batches.
 
-sources.py and hub.py list a source's files, readers.py and tables.py extract their documents,
+sources.py and hub.py list a source's files, readers.py extracts their documents,
 tokens.py and cache.py tokenize them, validation.py splits them, and loading.py builds the corpus.
 This file reads as much of it as a run needs, and counts what the run uses.
 """
@@ -20,13 +20,7 @@ from batches import (
 )
 from config import Config, UserError
 from data.loading import open_corpus
-from data.sources import (
-    get_hub_dataset,
-    get_tokenizer_name,
-    is_local,
-    list_candidates,
-    list_source_names,
-)
+from data.sources import get_hub_dataset, get_tokenizer_name, is_local, list_candidates, list_source_names
 from data.tokens import count_predicted_bytes, get_tokenizer
 
 
@@ -35,11 +29,11 @@ def load_corpus(config: Config) -> Corpus:
 
 
 def read_for_run(corpus: Corpus, config: Config, phase: dict | None = None) -> Corpus:
-    """Read each source until the run repeats none of it, or it ends. `phase` is from config.json."""
+    """Read each source until the run repeats none of it. `phase` is from config.json."""
     phase = phase or build_phase_record(corpus)
-    components = [
-        x._replace(offset=phase["used_counts"].get(x.corpus.hash, 0)) for x in list_components(corpus, config.data)
-    ]
+    offsets = phase["used_counts"]
+    components = list(list_components(corpus, config.data))
+    components = [x._replace(offset=offsets.get(x.corpus.hash, 0)) for x in components]
     mixture = replace(corpus, components=tuple(components), first_sequence=phase["first_sequence"])
     for index, count in enumerate(count_used_sequences(mixture, config.steps * config.batch_size)):
         source = components[index].corpus
@@ -53,22 +47,21 @@ def read_for_run(corpus: Corpus, config: Config, phase: dict | None = None) -> C
 
 def is_available_locally(config: Config) -> bool:
     """Whether every source exists, and needs no download."""
+    names = list_source_names(config)
     try:
-        return all(
-            list_candidates(x, "--data") if is_local(x) else not get_hub_dataset(x) for x in list_source_names(config)
-        )
+        return all(list_candidates(x, "--data") if is_local(x) else not get_hub_dataset(x) for x in names)
     except UserError:
         return False
 
 
 def list_val_components(corpus: Corpus, config: Config) -> tuple[Component, ...]:
-    """The sources to validate on. Under --val-data, all of a mixture's sources have the same validation split."""
+    """The sources to validate on. Under --val-data, all sources have the same split."""
     components = list_components(corpus, config.data)
     return (components[0]._replace(weight=1.0),) if config.val_data else components
 
 
 def count_epochs_by_source(corpus: Corpus, config: Config) -> dict[str, float]:
-    """The number of passes over each source's training tokens. Duplicate documents count as additional passes."""
+    """The passes over each source's training tokens. Duplicates count as further passes."""
     sequence_counts = count_used_sequences(corpus, config.steps * config.batch_size)
     return {
         x.name: count * config.seq_len / (x.corpus.unique_token_count or len(x.corpus.train))
@@ -88,7 +81,7 @@ class TokenCounts(NamedTuple):
 
     @property
     def unique_token_count(self) -> float:
-        """A run of this many tokens takes one epoch over the sources that make up half of the weight."""
+        """A run this long takes one epoch over the sources that have half of the weight."""
         total_weight = 0.0
         for weight, token_count in sorted(self.sources, key=lambda source: source[1] / source[0]):
             total_weight += weight
@@ -101,22 +94,22 @@ UNLIMITED_TOKENS = TokenCounts([(1.0, math.inf)])
 
 
 def count_unique_tokens(corpus: Corpus) -> TokenCounts:
-    return TokenCounts(
-        [(x.weight, x.corpus.unique_token_count or len(x.corpus.train)) for x in list_components(corpus)]
-    )
+    components = list_components(corpus)
+    return TokenCounts([(x.weight, x.corpus.unique_token_count or len(x.corpus.train)) for x in components])
 
 
 def build_phase_record(corpus: Corpus, previous_phase: dict | None = None, sequence_count: int = 0) -> dict:
-    """For config.json: the mixture, and how much of each source the run used in its first `sequence_count` sequences.
+    """For config.json: the mixture, and each source's share of `sequence_count` sequences.
 
-    With that, a run that changes its mixture continues each source where it stopped, and so repeats none of it.
+    With that, a run that changes its mixture continues each source where it stopped.
     """
     used_counts = {}
     if previous_phase:
         used_counts = dict(previous_phase["used_counts"])
         weights = previous_phase["weights"]
-        new_counts = divide_sequences(max(0, sequence_count - previous_phase["first_sequence"]), list(weights.values()))
-        used_counts |= {key: used_counts.get(key, 0) + count for key, count in zip(weights, new_counts, strict=True)}
+        phase_length = max(0, sequence_count - previous_phase["first_sequence"])
+        for key, count in zip(weights, divide_sequences(phase_length, list(weights.values())), strict=True):
+            used_counts[key] = used_counts.get(key, 0) + count
     weights = {component.corpus.hash: component.weight for component in list_components(corpus)}
     return {"weights": weights, "first_sequence": sequence_count, "used_counts": used_counts}
 

@@ -27,7 +27,7 @@ from support.files import get_cache_directory, hash_repr, hold_lock, open_atomic
 from support.identity import hash_syntax, resolve_path
 
 PIECE_DTYPE = np.dtype([("token_count", "<u4"), ("byte_count", "<u4"), ("hash", "<u8")])
-READER_PATHS = [Path(__file__).with_stem(name) for name in ("cache", "readers", "tables", "tokens")]
+READER_PATHS = [Path(__file__).with_stem(name) for name in ("cache", "readers", "tokens")]
 READER_HASH = hash_repr([hash_syntax(path.read_bytes()) for path in READER_PATHS])
 
 
@@ -39,7 +39,7 @@ class SourceFile(NamedTuple):
 
 
 def list_files(config: Config, name: str, flag: str, split: str = "train") -> tuple[list[SourceFile], list[str]]:
-    """The files of the source `name` in reading order, and warnings about those that are excluded."""
+    """The files of the source `name` in reading order, and warnings about excluded ones."""
     dataset = get_hub_dataset(name)
     warnings: list[str] = []
     if dataset:
@@ -50,12 +50,13 @@ def list_files(config: Config, name: str, flag: str, split: str = "train") -> tu
     options = READER_HASH, get_tokenizer_id(config.tokenizer), config.text_field, dataset and dataset.rows_are_lines
     files = []
     for location, size, digest in entries:
-        files.append(SourceFile(location, size, digest, hash_repr([digest, Path(location).suffixes[-2:], options], 24)))
+        key = hash_repr([digest, Path(location).suffixes[-2:], options], 24)
+        files.append(SourceFile(location, size, digest, key))
     return files, warnings
 
 
 def hash_files(name: str, paths: list[Path]) -> list[tuple[str, int, str]]:
-    """Each file's path, size and digest. A file is read again only if its size or a timestamp changes."""
+    """Each file's path, size and digest. It is read again only if its size or a time changes."""
     memo_path = get_cache_directory() / f"digests-{hash_repr(resolve_path(name), 16)}.json"
     stats = {path: path.stat() for path in paths}
     keys = {path: f"{path} {x.st_size} {x.st_mtime_ns} {x.st_ctime_ns}" for path, x in stats.items()}
@@ -90,7 +91,7 @@ def read_index(file: SourceFile, dtype: np.dtype) -> np.ndarray | None:
 
 
 def tokenize_files(config: Config, name: str, files: list[SourceFile]) -> list[np.ndarray]:
-    """Each file's index, after creating the missing entries. An error keeps those that are finished."""
+    """Each file's index, after creating the missing entries. An error keeps finished ones."""
     dtype = get_token_dtype(config.tokenizer)
     indexes: dict = {file.key: read_index(file, dtype) for file in files}
     download_directory = get_cache_directory() / f"download-{hash_repr([x.key for x in files], 16)}"
@@ -108,7 +109,7 @@ def read_batches(config: Config, name: str, file: SourceFile, download_directory
     dataset = get_hub_dataset(name)
     path = hub.download_file(file.location, download_directory) if dataset else Path(file.location)
     if not dataset and not (path.exists() and hash_file(path) == file.digest):
-        raise UserError(f"{path} has changed, and the tokens of its earlier text are not in the cache")
+        raise UserError(f"{path} has changed, and its earlier tokens are not in the cache")
     batch = []
     character_count = 0
     for piece in readers.read_documents(path, config.text_field, bool(dataset and dataset.rows_are_lines)):

@@ -11,8 +11,7 @@ from typing import Any
 
 from config import UserError
 from data import sources
-from data.readers import TABLE_SUFFIXES
-from data.tables import get_format_suffix
+from data.readers import TABLE_SUFFIXES, get_format_suffix
 from support.files import get_cache_directory, hash_repr, hold_lock, read_json, write_json
 
 REQUEST_TIMEOUT = 10  # seconds
@@ -46,7 +45,7 @@ def fetch_listing(repository: str, delays: Sequence[float] = ()) -> dict:
 
 @cache
 def get_listing(repository: str) -> dict:
-    """If the hub is unavailable, the last listing that was fetched, whose files may be tokenized."""
+    """If the hub is unavailable, the last listing, whose files may be tokenized."""
     path = get_cache_directory() / f"listing-{hash_repr(repository, 16)}.json"
     with hold_lock(path.with_suffix(".lock")):
         try:
@@ -62,14 +61,14 @@ def list_split(dataset: sources.Dataset, split: str) -> list[tuple[str, int, str
     listing = get_listing(dataset.path)
     suffixes = (*TABLE_SUFFIXES, ".txt")
     paths = [path for path in map(Path, listing["files"]) if get_format_suffix(path) in suffixes]
-    paths = [path for path in paths if not re.fullmatch(r"(dataset_infos?|config)\.json", path.name)]
+    paths = [x for x in paths if not re.fullmatch(r"(dataset_infos?|config)\.json", x.name)]
     if listing["subsets"]:
         patterns = list_patterns(dataset, listing["subsets"], split)
         paths = [path for path in paths if any(path.full_match(pattern) for pattern in patterns)]
     else:  # the file names give the splits
         paths = [path for path in paths if dataset.name in (None, *path.parts)]
         names = sources.TRAIN_NAMES if split == "train" else split
-        named_paths = [path for path in paths if sources.contains_word(path.as_posix().lower(), names)]
+        named_paths = [x for x in paths if sources.contains_word(x.as_posix().lower(), names)]
         paths = named_paths or (paths if split == "train" else [])
     if not paths:
         raise UserError(f"{dataset.path} has no text or table files in its {split} split")

@@ -29,7 +29,7 @@ from support.formatting import format_bytes, format_count
 # A group of files ends once it has this many files and bytes, and a quarter of the earlier bytes.
 # A hub dataset's shards are alike, whereas a directory may hold a few very different files.
 MIN_GROUP_SIZES = {"local": (16, 2**28), "hub": (1, 2**25)}
-MAX_OVERLAP = 0.1  # the fraction of validation spans tolerated as boilerplate, such as license headers
+MAX_OVERLAP = 0.1  # of the validation spans: tolerated as boilerplate, such as licenses
 
 
 class Source(NamedTuple):
@@ -66,12 +66,12 @@ def group_files(files: list[SourceFile], kind: str) -> list[list[SourceFile]]:
 
 
 def open_corpus(config: Config, record: dict | None = None) -> Corpus:
-    """The corpus with each source's first group of files. `record` is the run that this one continues."""
+    """The corpus with each source's first group of files. This run continues `record`."""
     config = replace(config, tokenizer=get_tokenizer_name(config))
     weights = parse_mixture(config.data) or {config.data: 1.0}
     for name in filter(is_local, weights):  # report a missing source before any other is tokenized
         list_candidates(name, "--data")
-    if record and any(record[name] != getattr(config, name) for name in ("text_field", "max_tokens")):
+    if record and any(record[x] != getattr(config, x) for x in ("text_field", "max_tokens")):
         record = None
     stored_files = read_manifest(record["data_hash"]).get("files", {}) if record else {}
     used_files = {}
@@ -80,9 +80,10 @@ def open_corpus(config: Config, record: dict | None = None) -> Corpus:
     def list_files(name: str, flag: str, split: str = "train") -> tuple[list[SourceFile], list[str]]:
         key = f"{split} {get_tokenizer_id(config.tokenizer)} {name}"
         earlier = [SourceFile(*values) for values in stored_files.get(key, [])]
-        files, warnings = (
-            (earlier, []) if earlier and not is_local(name) else cache.list_files(config, name, flag, split)
-        )
+        if earlier and not is_local(name):  # the revision that the stored run read
+            used_files[key] = earlier
+            return earlier, []
+        files, warnings = cache.list_files(config, name, flag, split)
         if [file.digest for file in files] == [file.digest for file in earlier]:
             files = [file._replace(key=x.key) for file, x in zip(files, earlier, strict=True)]
         used_files[key] = files
@@ -113,8 +114,8 @@ def open_corpus(config: Config, record: dict | None = None) -> Corpus:
         data_hash,
         max(corpus.val_split for corpus in corpora.values()),
         notes=tuple(dict.fromkeys(note for name in weights for note in corpora[name].notes)),
-        warnings=tuple(dict.fromkeys(warning for name in weights for warning in corpora[name].warnings)),
-        components=tuple(Component(name, weight, corpora[name]) for name, weight in weights.items()),
+        warnings=tuple(dict.fromkeys(x for name in weights for x in corpora[name].warnings)),
+        components=tuple(Component(name, weights[name], corpora[name]) for name in weights),
     )
 
 
@@ -141,12 +142,12 @@ def open_source(config: Config, name: str, list_files: Callable) -> Source:
 
 
 def remove_val_text(sources: list[Source]) -> dict[str, list[int]]:
-    """Remove each source's validation text from the others. Returns the exceptions to the content rule."""
+    """Remove each source's validation text from the others. Returns the rule's exceptions."""
     val_sets = [set(x.val_text.pieces["hash"][x.is_val].tolist()) for x in sources]
     source_counts = Counter(content_hash for val_set in val_sets for content_hash in val_set)
     trained = []
     for source, val_set in zip(sources, val_sets, strict=True):
-        own_hashes = val_set if source.val_text is source.text else set()  # `split_text` has removed those
+        own_hashes = val_set if source.val_text is source.text else set()  # already removed
         hashes = source.text.pieces["hash"]
         source.is_train[[source_counts[x] > (x in own_hashes) for x in hashes.tolist()]] = False
         trained += hashes[source.is_train & is_val_content(hashes)].tolist()
@@ -158,7 +159,7 @@ def get_val_split_name(name: str) -> str:
     return (dataset and dataset.validation) or "train"
 
 
-def build_corpus(config: Config, source: Source, held_out: list[int], overlaps: dict[str, float]) -> Corpus:
+def build_corpus(config: Config, source: Source, held_out: list[int], overlaps: dict) -> Corpus:
     """`overlaps` caches the measured overlap by the source's hash."""
     name, source_hash, groups, text, is_train, val_text, is_val, warnings = source
     train = text.select_tokens(is_train)
@@ -173,7 +174,7 @@ def build_corpus(config: Config, source: Source, held_out: list[int], overlaps: 
 
     is_val_by_content = is_val_content(text.pieces["hash"])
     if val_text is text and np.where(is_val_by_content, is_train, is_val).any():
-        notes.append(f"{name} is too small to be split by content alone, so its end is validation text")
+        notes.append(f"{name} is too small to be split by content, so its end is held out")
     unique_count = text.count_tokens(is_train & text.get_first_occurrences())
     if unique_count <= 0.99 * len(train):
         warnings = [*warnings, f"{name}: {1 - unique_count / len(train):.1%} of the tokens are in duplicate documents"]
@@ -204,8 +205,8 @@ def build_corpus(config: Config, source: Source, held_out: list[int], overlaps: 
     return add_groups([train])
 
 
-def require_unseen_validation(config: Config, data_hash: str, parent_hashes: list[str]) -> list[str]:
-    """Raise if an exception to the content rule let a parent train on this run's validation text."""
+def require_unseen_validation(config: Config, data_hash: str, parent_hashes: list) -> list[str]:
+    """Raise if an exception to the content rule let a parent train on this validation text."""
 
     def find_file(manifest: dict, hashes: Iterable[int]) -> str | None:
         expected = np.array(list(hashes), np.uint64)

@@ -1,7 +1,8 @@
 """--data recall: a synthetic associative recall task.
 
-Each sequence alternates random keys and their values. Each sequence has its own random mapping from keys to values,
-so a value can be predicted only by retrieving an earlier occurrence of its key from the context.
+Each sequence alternates random keys and their values. Each sequence has its own random mapping from
+keys to values, so a value can be predicted only by retrieving an earlier occurrence of its key from
+the context.
 """
 
 import math
@@ -26,7 +27,7 @@ def count_keys(seq_len: int) -> int:
 
 def generate_corpus(config: Config) -> Corpus:
     if config.seq_len % 2 or not 8 <= config.seq_len <= 2**16:
-        raise UserError(f"--data recall needs an even --seq-len from 8 to 65,536, not {config.seq_len}")
+        raise UserError(f"--data recall needs an even --seq-len from 8 to 65,536: {config.seq_len}")
     if config.tokenizer not in (None, "bytes") or config.val_data or config.max_tokens:
         raise UserError("--data recall generates its own tokens: omit --tokenizer, --val-data and --max-tokens")
     train = generate_sequences(TRAIN_TOKENS, config.seq_len, 0)
@@ -49,7 +50,8 @@ def compute_loss_bounds(seq_len: int) -> tuple[float, float]:
     """The minimum loss with perfect retrieval, and without any."""
     key_count = count_keys(seq_len)
     pair_count = seq_len // 2
-    unseen_fraction = key_count * (1 - (1 - 1 / key_count) ** pair_count) / pair_count  # of keys, in expectation
+    # Of the keys, in expectation.
+    unseen_fraction = key_count * (1 - (1 - 1 / key_count) ** pair_count) / pair_count
     key_entropy = math.log(key_count)
     value_entropy = math.log(VALUE_COUNT)
     return (key_entropy + unseen_fraction * value_entropy) / 2, (key_entropy + value_entropy) / 2

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from config import Config, UserError
-from data.readers import PROSE_SUFFIXES, TABLE_SUFFIXES, get_skip_reason
-from data.tables import get_format_suffix
+from data.readers import PROSE_SUFFIXES, TABLE_SUFFIXES, get_format_suffix, get_skip_reason
 from support.formatting import format_bytes, format_count
 
 
@@ -25,12 +24,11 @@ class Dataset(NamedTuple):
     token_count: float | None = None  # approximately, under a tokenizer of GPT-2's size or larger
 
 
+WIKITEXT = "Salesforce/wikitext"
 HUB = {
-    "wikitext2": Dataset("Salesforce/wikitext", "wikitext-2-raw-v1", "gpt2", True, "validation", token_count=2.4e6),
-    "wikitext103": Dataset(
-        "Salesforce/wikitext", "wikitext-103-raw-v1", "cl100k_base", True, "validation", token_count=1.2e8
-    ),
-    "fineweb-edu": Dataset("HuggingFaceFW/fineweb-edu", "sample-10BT", "cl100k_base", token_count=1e10),
+    "wikitext2": Dataset(WIKITEXT, "wikitext-2-raw-v1", "gpt2", True, "validation", 2.4e6),
+    "wikitext103": Dataset(WIKITEXT, "wikitext-103-raw-v1", "cl100k_base", True, "validation", 1.2e8),
+    "fineweb-edu": Dataset("HuggingFaceFW/fineweb-edu", "sample-10BT", "cl100k_base", False, None, 1e10),
 }
 
 # Excluded from --data builtin: third-party packages, tests and generated tables.
@@ -49,7 +47,7 @@ IGNORED_DIRECTORY_NAMES = ("__pycache__", "node_modules")
 GENERATED_PATTERN = re.compile(
     r".*(\.(svg|ipynb|lock|map|min\.js|min\.css)|-lock\.(json|yaml))|cache-[0-9a-f]+.*\.arrow"
 )
-BINARY_SUFFIXES = (".pyc", ".o", ".so", ".a", ".dll", ".dylib", ".exe", ".class", ".jar", ".pt", ".safetensors", ".db")
+BINARY_SUFFIXES = ".pyc .o .so .a .dll .dylib .exe .class .jar .pt .safetensors .db".split()
 # train.py and test.py are programs, not splits.
 SOURCE_CODE_PATTERN = re.compile(
     r"\.(py|ipynb|sh|bat|sbatch|slurm|c|cc|cpp|cu|h|hpp|rs|go|java|[jt]sx?|rb|lua|jl|r|m|ya?ml|toml|cfg|ini)"
@@ -59,7 +57,7 @@ HELD_OUT_NAMES = r"val|valid|validation|dev|devtest|test(ing)?|eval|evaluation|h
 
 
 def parse_mixture(data: str) -> dict[str, float]:
-    """Source → weight, normalized. Empty if `data` is one source: an existing path wins over this syntax."""
+    """Source → normalized weight. Empty for one source: an existing path wins over this syntax."""
     path = os.path.expanduser(data)
     if "=" not in data or os.path.exists(path) or next(glob.iglob(path, recursive=True), None):
         return {}
@@ -89,7 +87,7 @@ def get_tokenizer_name(config: Config) -> str:
     if config.tokenizer:
         return config.tokenizer
     datasets = filter(None, map(get_hub_dataset, list_source_names(config)))
-    return next((dataset.tokenizer for dataset in datasets if dataset.tokenizer != "bytes"), "bytes")
+    return next((x.tokenizer for x in datasets if x.tokenizer != "bytes"), "bytes")
 
 
 def get_hub_dataset(data: str) -> Dataset | None:
@@ -124,7 +122,7 @@ def find_files(data: str, text_field: str = "text", flag: str = "--data") -> tup
             files.append(path)
 
     # A skipped file that is neither media nor generated may be the intended corpus.
-    unreadable = [path for path in skip_reasons if not is_media_or_binary(path) and path not in generated]
+    unreadable = [x for x in skip_reasons if not is_media_or_binary(x) and x not in generated]
     if unreadable and (not files or sum_file_sizes(unreadable) > sum_file_sizes(files)):
         largest = max(unreadable, key=get_file_size)
         hint = f"; only {format_bytes(sum_file_sizes(files))} is readable. To select files, use a glob such as '*.md'"
@@ -147,7 +145,7 @@ def list_candidates(data: str, flag: str) -> tuple[Path, list[Path]]:
     """The root directory, and each file that `data` matches, without duplicates."""
     if data == "builtin":
         root = Path(sysconfig.get_path("stdlib")).resolve()
-        return root, [path for path in walk_files(root, BUILTIN_EXCLUDE_PATTERN) if path.suffix == ".py"]
+        return root, [x for x in walk_files(root, BUILTIN_EXCLUDE_PATTERN) if x.suffix == ".py"]
     root = Path(data).expanduser()
     if root.is_dir():
         return root.resolve(), list(walk_files(root.resolve()))
@@ -157,7 +155,7 @@ def list_candidates(data: str, flag: str) -> tuple[Path, list[Path]]:
     files = {}
     for path in filter(Path.is_file, map(Path, sorted(glob.glob(str(root), recursive=True)))):
         # A directory that the pattern names literally is never ignored.
-        matched_parents = [parent for parent in path.parents if parent.name and parent.name not in root.parts]
+        matched_parents = [x for x in path.parents if x.name and x.name not in root.parts]
         if not any(map(is_ignored_directory, matched_parents)):
             files[path.resolve()] = resolve_symlink(path)
     if not files:
@@ -167,7 +165,7 @@ def list_candidates(data: str, flag: str) -> tuple[Path, list[Path]]:
 
 
 def walk_files(root: Path, exclude_pattern: re.Pattern | None = None) -> Iterator[Path]:
-    """Yield each non-hidden file under `root` once. Symlinks are visited last, so real paths take precedence."""
+    """Each non-hidden file once. Symlinks are visited last, so real paths take precedence."""
     visited = set()
     stack = [root]
     symlinks: list[Path] = []
@@ -189,12 +187,12 @@ def walk_files(root: Path, exclude_pattern: re.Pattern | None = None) -> Iterato
 
 
 def resolve_symlink(path: Path) -> Path:
-    """Keep the link's name if the target has other suffixes: the hub's cache links train.jsonl to a blob."""
+    """Keep the link's name if the target's suffixes differ, as in the hub's cache."""
     return path.resolve() if path.resolve().suffixes == path.suffixes else path.parent.resolve() / path.name
 
 
 def is_ignored_directory(directory: Path) -> bool:
-    has_markers = (all((directory / name).exists() for name in names) for names in IGNORED_DIRECTORY_MARKERS)
+    has_markers = (all((directory / x).exists() for x in names) for names in IGNORED_DIRECTORY_MARKERS)
     return directory.name in IGNORED_DIRECTORY_NAMES or any(has_markers)
 
 
@@ -208,13 +206,13 @@ def find_generated_files(files: list[Path]) -> dict[Path, str]:
 
 
 def find_held_out_splits(root: Path, files: list[Path]) -> dict[Path, Path]:
-    """Map each file of a held-out split to that split: the file itself, or a directory that contains it.
+    """Each file of a held-out split → that split: the file, or a directory that contains it.
 
-    A split counts if a training split is its sibling. For a table, a training table anywhere under `root` suffices.
+    A split counts if a training split is its sibling, or for a table anywhere under `root`.
     """
     named_splits = {path: list(iterate_named_splits(root, path)) for path in files}
     train_parents = {entry.parent for splits in named_splits.values() for entry, split in splits if split == "train"}
-    tables = {path for path in files if named_splits[path] and get_format_suffix(path) in TABLE_SUFFIXES}
+    tables = {x for x in files if named_splits[x] and get_format_suffix(x) in TABLE_SUFFIXES}
     has_train_table = any(named_splits[path][-1][1] == "train" for path in tables)
 
     held_out = {}
@@ -227,7 +225,7 @@ def find_held_out_splits(root: Path, files: list[Path]) -> dict[Path, Path]:
 
 
 def iterate_named_splits(root: Path, path: Path) -> Iterator[tuple[Path, str]]:
-    """Yield each entry from `root` down to `path` whose name marks either a `train` or a `held_out` split."""
+    """Each entry from `root` down to `path` that is named as a `train` or `held_out` split."""
     parts = path.parts[len(root.parts) :]
     if SOURCE_CODE_PATTERN.fullmatch(get_format_suffix(path)):
         parts = parts[:-1]
@@ -243,8 +241,8 @@ def contains_word(text: str, pattern: str) -> bool:
 
 
 def sort_by_path_hash(root: Path, files: Iterable[Path]) -> list[Path]:
-    """A deterministic shuffle, so that a run which reads only the first files reads a random sample."""
-    return sorted(files, key=lambda path: (zlib.crc32(os.fsencode(path.relative_to(root).as_posix())), path))
+    """A deterministic shuffle, so that the first files are a random sample."""
+    return sorted(files, key=lambda x: (zlib.crc32(os.fsencode(x.relative_to(root).as_posix())), x))
 
 
 def is_media_or_binary(path: Path) -> bool:

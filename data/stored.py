@@ -32,15 +32,14 @@ def load_sources(config: Config, record: dict) -> dict[str, Corpus]:
     has_same_val = resolve_path(config.val_data) == resolve_path(record.get("val_data"))
     corpora = {}
     for name in list_source_names(config) if has_same_val else ():
-        corpus = find_cached_corpus(config, name, hashes.get(resolve_path(name))) or rebuild_corpus(
-            config, name, hashes.values()
-        )
+        corpus = find_cached_corpus(config, name, hashes.get(resolve_path(name)))
+        corpus = corpus or rebuild_corpus(config, name, hashes.values())
         if corpus:
             corpora[name] = replace(corpus, val_split="position", notes=(NOTE,), warnings=(NOTE,))
 
     vals = [corpus.val for corpus in corpora.values()][: 1 if config.val_data else None]
     for name, corpus in corpora.items():
-        for other_hash in hashes.values():  # the spans that another source validates on were removed
+        for other_hash in hashes.values():  # other sources' validation spans were removed
             key = hash_repr([2, corpus.hash, len(corpus.train), other_hash], 16)
             corpus = replace(corpus, train=apply_filter(f"spans-{key}", corpus.train))
         corpora[name] = add_tail(config, name, corpus, vals) if get_hub_dataset(name) else corpus
@@ -92,7 +91,7 @@ def rebuild_corpus(config: Config, name: str, data_hashes: Iterable[str]) -> Cor
 
 def apply_filter(file_name: str, tokens: np.ndarray) -> np.ndarray:
     """The cached result of a pass over `tokens`. A pass that removed nothing left an empty file."""
-    return next((x[: metadata["train"]] for x, metadata, _ in iterate_token_files(file_name)), tokens)
+    return next((x[: info["train"]] for x, info, _ in iterate_token_files(file_name)), tokens)
 
 
 def add_tail(config: Config, name: str, corpus: Corpus, vals: list[np.ndarray]) -> Corpus:

@@ -16,7 +16,8 @@ from support.files import get_cache_directory, hash_repr, hold_lock, write_text
 # Hard-coded so that --dry-run works offline. GPT-NeoX's size is padded, as in Pythia.
 VOCAB_SIZES = {"bytes": 256, "gpt2-4k": 4096, "gpt2": 50257, "cl100k_base": 100277, "gpt-neox": 50304}
 NEOX_REPOSITORY = "EleutherAI/pythia-70m"
-END_OF_TEXT_PATTERNS = (r".*end.?of.?(text|sentence).*", r"</s>", r"\W*eo[st]\W*", r"\[SEP\]")  # by priority
+# In order of priority.
+END_OF_TEXT_PATTERNS = (r".*end.?of.?(text|sentence).*", r"</s>", r"\W*eo[st]\W*", r"\[SEP\]")
 ROUND_TRIP_TEXT = "Mixed  case, naïve 你好 🙂\n\n\tend."
 
 
@@ -54,7 +55,7 @@ def encode_bytes(text: str) -> np.ndarray:
 
 
 def is_lossy(tokenizer: Tokenizer) -> bool:
-    """Whether decoding fails to restore the text: the tokenizer normalizes it, or has no decoder."""
+    """Whether decoding fails to restore the text: it is normalized, or there is no decoder."""
     return tokenizer.decode(tokenizer.encode(ROUND_TRIP_TEXT).tolist()) != ROUND_TRIP_TEXT.encode()
 
 
@@ -74,7 +75,7 @@ def read_cached_vocabulary(name: str, download: Callable[[str], str]) -> str:
 
 
 def download_tiktoken_vocabulary(name: str) -> str:
-    """The arguments of tiktoken.Encoding, as JSON. tiktoken tries TIKTOKEN_CACHE_DIR before the network."""
+    """The arguments of tiktoken.Encoding, as JSON. TIKTOKEN_CACHE_DIR is tried first."""
     from tiktoken_ext.openai_public import ENCODING_CONSTRUCTORS
 
     try:
@@ -95,7 +96,7 @@ def load_tiktoken_encoding(name: str) -> Any:
     arguments = json.loads(read_cached_vocabulary(name.removesuffix("-4k"), download_tiktoken_vocabulary))
     ranks = {token.encode("latin-1"): rank for token, rank in arguments["mergeable_ranks"].items()}
     special_tokens = arguments["special_tokens"]
-    if name == "gpt2-4k":  # BPE merges are ordered, so any prefix of the ranks is a valid vocabulary
+    if name == "gpt2-4k":  # any prefix of BPE's ordered merges is a valid vocabulary
         end_of_text = VOCAB_SIZES[name] - 1
         ranks = {token: rank for token, rank in ranks.items() if rank < end_of_text}
         special_tokens = {"<|endoftext|>": end_of_text}
@@ -147,7 +148,7 @@ def download_tokenizer_json(repository: str) -> str:
 
 
 def load_tokenizer_json(text: str, name: str) -> tuple[Any, int]:
-    """The `tokenizers.Tokenizer` and its end-of-text id. An end-of-text token is added if there is none."""
+    """The `tokenizers.Tokenizer` and its end-of-text id. That token is added if missing."""
     import tokenizers
 
     try:
@@ -155,7 +156,7 @@ def load_tokenizer_json(text: str, name: str) -> tuple[Any, int]:
         definition = json.loads(text) | {"truncation": None, "padding": None}
         definition["model"].pop("dropout", None)
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
-        added_tokens = [token["content"] for token in sorted(definition["added_tokens"], key=lambda x: x["id"])]
+        added_tokens = [x["content"] for x in sorted(definition["added_tokens"], key=lambda x: x["id"])]
         matches = [
             token
             for pattern, token in itertools.product(END_OF_TEXT_PATTERNS, added_tokens)
@@ -169,7 +170,7 @@ def load_tokenizer_json(text: str, name: str) -> tuple[Any, int]:
 
 
 def compile_tokenizer(tokenizer: Any) -> Any:
-    """tokenizers 1.0 encodes with a compiled object. Version 0.23, which transformers requires, has none."""
+    """tokenizers 1.0 encodes with a compiled object. 0.23, which transformers needs, has none."""
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 

@@ -22,9 +22,9 @@ BLOCK_SIZE = 2**17  # tokens hashed at a time
 
 
 class TokenView:
-    """The concatenation of parts that stay on disk. `read_part(index, start, stop)` reads from one."""
+    """Concatenated parts that stay on disk. `read_part(index, start, stop)` reads from one."""
 
-    def __init__(self, lengths: Any, read_part: Callable[[int, int, int], np.ndarray], dtype: np.dtype):
+    def __init__(self, lengths: Any, read_part: Callable, dtype: np.dtype):
         self.offsets = np.append(0, np.cumsum(lengths, dtype=np.int64))
         self.read_part = read_part
         self.dtype = dtype
@@ -61,9 +61,11 @@ class Text(NamedTuple):
     def select_tokens(self, mask: np.ndarray) -> Any:
         offsets = np.append(0, np.cumsum(self.pieces["token_count"], dtype=np.int64))
         starts, ends = offsets[np.flatnonzero(np.diff(mask, prepend=False, append=False))].reshape(-1, 2).T
-        return build_view(
-            ends - starts, lambda i, start, stop: self.tokens[starts[i] + start : starts[i] + stop], self.tokens.dtype
-        )
+
+        def read_part(index: int, start: int, stop: int) -> np.ndarray:
+            return self.tokens[starts[index] + start : starts[index] + stop]
+
+        return build_view(ends - starts, read_part, self.tokens.dtype)
 
     def count_tokens(self, mask: Any = slice(None)) -> int:
         return int(self.pieces["token_count"][mask].sum())
@@ -77,7 +79,7 @@ class Text(NamedTuple):
         return mask
 
     def cut_at(self, token_index: int) -> tuple["Text", int]:
-        """This text with a piece boundary at `token_index`, and the number of pieces before that."""
+        """This text with a piece boundary at `token_index`, and the piece count before it."""
         ends = np.cumsum(self.pieces["token_count"], dtype=np.int64)
         index = int(ends.searchsorted(token_index))
         token_count, byte_count, content_hash = self.pieces[index].tolist()
@@ -91,7 +93,7 @@ class Text(NamedTuple):
 
 
 def read_files(config: Config, name: str, files: list[SourceFile], max_tokens: int | None = None) -> Text:
-    """Tokenize `files`, or with `max_tokens` only the first ones, doubling their number as needed."""
+    """Tokenize `files`, or with `max_tokens` the first ones, doubling their number as needed."""
     file_count = 1 if max_tokens else len(files)
     while True:
         indexes = cache.tokenize_files(config, name, files[:file_count])
@@ -143,7 +145,7 @@ def split_text(text: Text, seq_len: int, needs_val: bool) -> tuple[Text, np.ndar
 
 
 def measure_overlap(train: Any, val: Any) -> float:
-    """The fraction of the spans of `val` that occur in `train`, as near-duplicates and boilerplate do."""
+    """The fraction of `val`'s spans that occur in `train`: near-duplicates and boilerplate."""
     val_starts = range(0, min(len(val), MAX_MEASURED_TOKENS) + 1, BLOCK_SIZE)
     val_hashes = np.concatenate([hash_spans(val, start)[::SPAN_LENGTH] for start in val_starts])
     bloom_filter = np.zeros(2**22, bool)  # indexed by a hash's top 22 bits
@@ -156,7 +158,7 @@ def measure_overlap(train: Any, val: Any) -> float:
 
 
 def hash_spans(tokens: Any, start: int) -> np.ndarray:
-    """The polynomial hash of the span at each of BLOCK_SIZE offsets from `start`, computed by doubling the length."""
+    """The polynomial hash of the span at each of BLOCK_SIZE offsets, by doubling the length."""
     hashes = tokens[start : start + BLOCK_SIZE + SPAN_LENGTH - 1].astype(np.uint64)
     length = 1
     while length < SPAN_LENGTH:

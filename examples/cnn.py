@@ -1,11 +1,11 @@
-"""An external model: the embedding study's CNN on CIFAR-100, under the same schemes, sweep and analysis.
+"""An external model: the embedding study's CNN on CIFAR-100, with the same schemes and sweep.
 
-    python examples/cnn.py --scheme sp-scaled sp-embd mup-textbook --width 32 64 128 256   # needs the network
-    python examples/cnn.py --data my_images/ --width 16 32        # a subdirectory of images per class
+    python examples/cnn.py --scheme sp-scaled sp-embd mup-textbook --width 32 64 128  # downloads
+    python examples/cnn.py --data my_images/ --width 16 32  # a subdirectory of images per class
 
 It takes sweep.py's flags. A model of your own needs three things:
 
-1. A role for each tensor. roles.py infers most; here the input layer is named `embedding`, and the last `head`.
+1. A role for each tensor. roles.py infers most; here, from the names `embedding` and `head`.
 2. A training loop with `param.initialise`, `make_optimizers` and `set_lr`.
 3. A `Task`, which tells the sweep how to load the data and train a run.
 """
@@ -13,7 +13,7 @@ It takes sweep.py's flags. A model of your own needs three things:
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent))  # in a checkout only: the wheel omits this line
+sys.path.insert(0, str(Path(__file__).parent.parent))  # in a checkout: the wheel omits this line
 
 import hashlib
 import math
@@ -42,7 +42,7 @@ DEFAULTS: dict[str, list] = {"data": ["cifar100"], "depth": [3], "width": [32, 6
 
 
 class CNN(nn.Module):
-    """`depth` residual 3×3 convs of `width` channels. The study does not give its network's shape, so this is ours."""
+    """`depth` residual 3×3 convs of `width` channels. The study does not give its shape."""
 
     def __init__(self, config: Config, class_count: int):
         super().__init__()
@@ -54,7 +54,7 @@ class CNN(nn.Module):
         self.roles = {"convs.*": "output"}  # each writes to the residual stream
 
     def forward(self, images: Tensor) -> Tensor:
-        # The schemes scale only by the width. Dividing by √(the remaining fan-in) keeps activations near 1.
+        # The schemes scale only by the width. Dividing by √(the other fan-in) keeps x near 1.
         x = self.embedding(images) / math.sqrt(3 * 4 * 4)
         for norm, conv in zip(self.norms, self.convs, strict=False):
             x = x + conv(F.relu(norm(x))) / 3
@@ -71,18 +71,18 @@ class Images(NamedTuple):
 @cache
 def load_images(source: str) -> Images:
     if source == "cifar100":
-        fetch_listing(CIFAR_REPOSITORY)  # without a network this fails at once, and `datasets` after minutes
+        fetch_listing(CIFAR_REPOSITORY)  # offline, `datasets` would fail only after minutes
         import datasets
 
         dataset = datasets.load_dataset(CIFAR_REPOSITORY, split="train")
         pairs = [(to_pixel_array(row["img"]), row["fine_label"]) for row in dataset]
     else:
         extensions = Image.registered_extensions()
-        files = sorted(path for path in Path(source).glob("[!.]*/[!.]*") if path.suffix.lower() in extensions)
+        files = sorted(x for x in Path(source).glob("[!.]*/[!.]*") if x.suffix.lower() in extensions)
         class_directories = sorted({path.parent for path in files})
         if len(files) < 10 or len(class_directories) < 2:
             raise UserError(f"--data {source} needs a subdirectory per class: at least 2 classes and 10 images")
-        pairs = [(to_pixel_array(Image.open(path)), class_directories.index(path.parent)) for path in files]
+        pairs = [(to_pixel_array(Image.open(x)), class_directories.index(x.parent)) for x in files]
     order = np.random.default_rng(0).permutation(len(pairs))
     images, labels = (np.array(column)[order] for column in zip(*pairs, strict=True))
     digest = hashlib.sha256(images.tobytes() + labels.tobytes()).hexdigest()[:16]

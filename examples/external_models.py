@@ -8,7 +8,7 @@ It takes sweep.py's flags, with one of MODEL_NAMES for --arch. The models train 
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent))  # in a checkout only: the wheel omits this line
+sys.path.insert(0, str(Path(__file__).parent.parent))  # in a checkout: the wheel omits this line
 
 from dataclasses import replace
 from functools import partial

@@ -6,7 +6,7 @@ train.py adds flags, files, a log and checkpoints, and gives the same losses on 
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent))  # in a checkout only: the wheel omits this line
+sys.path.insert(0, str(Path(__file__).parent.parent))  # in a checkout: the wheel omits this line
 
 import numpy as np
 

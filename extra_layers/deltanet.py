@@ -1,4 +1,4 @@
-"""D: Gated DeltaNet (Yang et al., 2025), as in Qwen3-Next and OLMo Hybrid. layers.py defines the shapes' letters."""
+"""D: Gated DeltaNet (Yang et al., 2025), as in Qwen3-Next. layers.py defines the shapes."""
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +13,12 @@ from ops.layout import upcast_to_float32
 class GatedDeltaNet(nn.Module):
     """Each head keeps a matrix S that maps keys to values, and corrects it token by token.
 
-        S ← α·S                        decay the state: α = exp(-exp(A_log) · softplus(dt + dt_bias))
+        S ← α·S                        decay: α = exp(-exp(A_log) · softplus(dt + dt_bias))
         S ← S + β·k (v - Sᵀk)ᵀ         interpolate the value stored for k toward v, by a fraction β
         y = out(norm(Sᵀq) · silu(gate(x)))
 
-    Mamba and linear attention only add to their state. The delta rule can overwrite, which improves recall.
+    Mamba and linear attention only add to their state. The delta rule can overwrite, which improves
+    recall.
     """
 
     def __init__(self, config: Config):
@@ -44,7 +45,7 @@ class GatedDeltaNet(nn.Module):
         dt = self.dt(x)  # (b, l, heads)
         beta = self.beta(x)  # (b, l, heads)
         log_alpha = -self.A_log.exp() * F.softplus(upcast_to_float32(dt) + self.dt_bias)
-        inputs = q, k, v, log_alpha, upcast_to_float32(beta).sigmoid()  # the operation L2-normalizes q and k
+        inputs = q, k, v, log_alpha, upcast_to_float32(beta).sigmoid()  # it L2-normalizes q and k
         if context.cache is None:
             y = delta_rule(*inputs)
         else:

@@ -15,12 +15,13 @@ MAX_SCAN_STATE_SIZE = 32  # above this, the chunked matmuls are faster than the 
 
 
 class Mamba2(nn.Module):
-    """Mamba-1's recurrence, with the channels grouped into heads. A head has one Δ, one A and one D.
+    """Mamba-1's recurrence, with the channels in heads. A head has one Δ, one A and one D.
 
         h ← exp(Δ·A)·h + Δ·B·u
         y = out(norm((C·h + D·u) · silu(z)))
 
-    With one decay per head, a chunk of tokens can be computed by matmuls. Δ, B and C are projected directly from x.
+    With one decay per head, a chunk of tokens can be computed by matmuls. Δ, B and C are projected
+    directly from x.
     """
 
     def __init__(self, config: Config):
@@ -46,7 +47,8 @@ class Mamba2(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         dt = self.dt(x)  # (b, l, heads)
-        B, C = self.conv_BC(torch.cat([self.B(x), self.C(x)], 2), context).chunk(2, 2)  # (b, l, N_x) each
+        # Each is (b, l, N_x).
+        B, C = self.conv_BC(torch.cat([self.B(x), self.C(x)], 2), context).chunk(2, 2)
         u = self.conv(self.in_x(x), context)  # (b, l, N_u)
         A = -self.A_log.exp()  # (heads,)
         z = self.in_z(x)  # (b, l, N_u)
@@ -59,14 +61,14 @@ class Mamba2(nn.Module):
 
 
 def plain_ssd(*inputs: Tensor, h: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The definition of Mamba-2's scan (SSD), with the inputs of `ssd`. Returns y and the final state."""
+    """The definition of Mamba-2's scan, with `ssd`'s inputs. Returns y and the final state."""
     return plain_scan(*expand_heads(*inputs), h=h)
 
 
 def expand_heads(
     u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor, dt_bias: Tensor
 ) -> tuple:
-    """Repeat each per-head input over its head's channels, which gives the selective scan's inputs."""
+    """Repeat each per-head input over its channels, which gives the selective scan's inputs."""
     dt, A, D, dt_bias = (x.repeat_interleave(u.shape[2] // len(A), -1) for x in (dt, A, D, dt_bias))
     return u, dt, A[:, None].expand(-1, B.shape[2]), B, C, D, z, dt_bias
 

@@ -1,4 +1,4 @@
-"""--mamba 3: Mamba-3 (Lahoti et al.), with a single input and output. layers.py defines the shapes' letters."""
+"""--mamba 3: Mamba-3 (Lahoti et al.), with one input and output. layers.py defines the shapes."""
 
 import math
 
@@ -19,8 +19,9 @@ class Mamba3(nn.Module):
         S ← α·(S + (1 - λ)·Δ·k_prev u_prevᵀ) + λ·Δ·k uᵀ        α = exp(Δ·A)
         y = out((Sᵀq + D·u) · silu(z))
 
-    A, like Δ, is a function of the token. The trapezoidal rule weights this token by λ and the previous one by 1 - λ,
-    which replaces the conv. And q and k rotate by a cumulative angle, so the state can rotate as well as decay.
+    A, like Δ, is a function of the token. The trapezoidal rule weights this token by λ and the
+    previous one by 1 - λ, which replaces the conv. And q and k rotate by a cumulative angle, so the
+    state can rotate as well as decay.
     """
 
     def __init__(self, config: Config):
@@ -52,7 +53,8 @@ class Mamba3(nn.Module):
         projections = self.B, self.C, self.dt, self.rate, self.blend, self.angles
         B, C, dt, rate, blend, angles = (upcast_to_float32(projection(x)) for projection in projections)
         delta = F.softplus(dt + self.dt_bias)  # (b, l, heads)
-        A = -(rate.relu() + 1 / (1 + (-rate).relu())).clamp(min=1e-4)  # 1 + rate above 0, and 1 / (1 - rate) below
+        # -A is 1 + rate above 0, and 1 / (1 - rate) below.
+        A = -(rate.relu() + 1 / (1 + (-rate).relu())).clamp(min=1e-4)
 
         initial_phi, state = (0, None) if context.cache is None else context.cache.get(self, (0, None))
         angle_increments = delta[..., None] * math.pi * angles.tanh()[:, :, None]
@@ -82,7 +84,7 @@ def rotate_pairs(x: Tensor, phi: Tensor) -> Tensor:
 def plain_trapezoid(
     q: Tensor, k: Tensor, u: Tensor, delta: Tensor, A: Tensor, blend: Tensor, D: Tensor, state: tuple | None = None
 ) -> tuple[Tensor, tuple]:
-    """The definition, step by step. The state is S, (b, heads, N_x, head_dim), and the last token's k uᵀ."""
+    """The definition. The state is S, (b, heads, N_x, head_dim), and the last token's k uᵀ."""
     S, previous_update = state or (0, 0)
     outputs = []
     for t in range(u.shape[1]):
@@ -95,9 +97,10 @@ def plain_trapezoid(
 
 
 def trapezoid(q: Tensor, k: Tensor, u: Tensor, delta: Tensor, A: Tensor, blend: Tensor, D: Tensor) -> Tensor:
-    """`plain_trapezoid` as linear attention. A token contributes twice: at its own step and at the next.
+    """`plain_trapezoid` as linear attention. A token counts at its own step and at the next.
 
-    So it enters the state one step late, with the sum of both weights, and its own step's term is added to y directly.
+    So it enters the state one step late, with the sum of both weights, and its own step's term is
+    added to y directly.
     """
     current_weight = blend * delta
     delayed_weight = (delta * A).exp() * (shift_right(current_weight) + delta - current_weight)

@@ -1,4 +1,4 @@
-"""P: Pythia's block, which is GPT-NeoX's. Attention and an MLP run in parallel, each with its own LayerNorm."""
+"""P: Pythia's block, as in GPT-NeoX. Attention and an MLP run in parallel, after two norms."""
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +20,7 @@ class LayerNorm(nn.LayerNorm):
 class Attention(layers.Attention):
     """T's attention with biases, and with RoPE on the first quarter of each head only."""
 
-    norm_type = nn.LayerNorm  # the layer normalizes its own input, and the model's final norm has this type
+    norm_type = nn.LayerNorm  # it normalizes its own input, and the final norm has this type
 
     def __init__(self, config: Config):
         super().__init__(config)

@@ -1,4 +1,4 @@
-"""The checkout is flat: `import param`. Installed, it is one package: `from nanohybrid import param`.
+"""The checkout is flat: `import param`. Installed, it is `from nanohybrid import param`.
 
 This build step copies the code into the wheel and rewrites the imports of the project's modules.
 """
@@ -23,7 +23,7 @@ def qualify_imports(source: str, module_names: list[str]) -> str:
     plain_import = rf"(?m)^( *)import ({names})(?=( as \w+)?( +#.*)?$)"
     source = re.sub(from_import, r"\1from nanohybrid.\2", source)
     source = re.sub(plain_import, r"\1from nanohybrid import \2", source)
-    return re.sub(r"(?m)^sys\.path\.insert.*", "", source)  # only a checkout's examples need this line
+    return re.sub(r"(?m)^sys\.path\.insert.*", "", source)  # only a checkout's examples need it
 
 
 class PackageBuildHook(BuildHookInterface):
@@ -33,7 +33,7 @@ class PackageBuildHook(BuildHookInterface):
         package_directory = Path(self.temporary_directory.name)
         (package_directory / "__main__.py").write_bytes((root / "install" / "__main__.py").read_bytes())
 
-        if version == "editable":  # `pip install -e .` puts the checkout on the path, and the package points there
+        if version == "editable":  # the package points to the checkout, which is on the path
             (package_directory / "__init__.py").write_text(f"{DOCSTRING}\n__path__.append({str(root)!a})\n")
             build_data["force_include_editable"] = {str(package_directory): "nanohybrid"}
             return

@@ -1,4 +1,4 @@
-"""`Model` with the forward signature of a transformers base model: masks, packed sequences, caches, hidden states."""
+"""`Model` as a transformers base model: masks, packed sequences, caches and hidden states."""
 
 import copy
 from collections import defaultdict
@@ -16,7 +16,7 @@ from model import Model
 
 
 class Backbone(Model):
-    """The `run_*` methods take `inputs`, ids (b, l) or embeddings (b, l, d), and return (b, l, state_count, d).
+    """`run_*` take ids (b, l) or embeddings (b, l, d), and return (b, l, state_count, d).
 
     `state_count` is 1 for the last hidden state alone, or depth + 1 to include each block's input.
     """
@@ -24,13 +24,13 @@ class Backbone(Model):
     def __init__(self, config: Config, vocab_size: int):
         super().__init__(config, vocab_size)
         self.gradient_checkpointing = False  # transformers sets this
-        # from_pretrained leaves a non-persistent buffer uninitialized, so register every buffer as persistent.
+        # from_pretrained leaves a non-persistent buffer uninitialized, so make all persistent.
         for module in self.modules():
             for name, buffer in list(module.named_buffers(recurse=False)):
                 module.register_buffer(name, buffer)
 
     def autocast(self) -> Any:
-        """The weights' dtype and the caller's autocast context set the precision, as in any transformers model."""
+        """The weights' dtype and the caller's autocast set the precision, as in transformers."""
         return nullcontext()
 
     def forward(  # type: ignore[override]
@@ -71,7 +71,7 @@ class Backbone(Model):
     def run_without_cache(
         self, inputs: Tensor, state_count: int, mask: Tensor | None, position_ids: Tensor | None
     ) -> Tensor:
-        """Move each sequence to the start of its own row. The model is causal, so right padding changes no output."""
+        """Move each sequence to the start of its own row. By causality, right padding is inert."""
         if mask is None and position_ids is None:
             return self.run_batch(inputs, state_count)
         if mask is None:
@@ -109,7 +109,7 @@ class Backbone(Model):
         return states
 
     def run_on_embeddings(self, embeddings: Tensor, cache: dict | None) -> Tensor:
-        """The value and bigram embeddings need token ids, so each embedding gets the id of the nearest token."""
+        """The value and bigram embeddings need ids, so each embedding gets the nearest token's."""
         tokens = embeddings.new_zeros(embeddings.shape[:2], dtype=torch.long)
         if self.value_embedding is not None or self.bigram_embedding is not None:
             with torch.no_grad(), torch.autocast(embeddings.device.type, enabled=False):
@@ -131,7 +131,7 @@ class Backbone(Model):
 
 
 class LayerStates(dict):
-    """Under a `device_map`, accelerate copies a dict argument, which would discard updates, unless it has `to`."""
+    """Under a `device_map`, accelerate copies a dict, losing its updates, unless it has `to`."""
 
     def to(self, *args: Any, **kwargs: Any) -> "LayerStates":
         return self  # each layer's state is already on that layer's device
@@ -143,7 +143,7 @@ class RowGroup(NamedTuple):
 
 
 class GroupedCacheLayer(DynamicLayer):
-    """The only layer of the `Cache`, which delegates its methods to it. It holds the state of every block.
+    """The only layer of the `Cache`, which delegates to it. It holds the state of every block.
 
     Our layers take no attention mask, so rows with different padding cannot run in one batch. They
     are partitioned into groups with equal padding, and each group has its own `Context.cache`.
@@ -164,7 +164,7 @@ class GroupedCacheLayer(DynamicLayer):
         return self.length
 
     def advance(self, batch_size: int, length: int, mask: Tensor | None) -> None:
-        """Count `length` new tokens, and split each group whose rows differ in `mask`, (batch_size, length)."""
+        """Count `length` new tokens, and split each group whose rows differ in `mask`, (b, l)."""
         if not self.groups:
             self.groups = [RowGroup(list(range(batch_size)), LayerStates())]
             self.batch_size = batch_size
@@ -207,7 +207,7 @@ def get_cache_layer(cache: Cache) -> GroupedCacheLayer:
     if cache.layers and isinstance(cache.layers[0], GroupedCacheLayer):
         return cache.layers[0]
     if cache.get_seq_length():
-        raise ValueError("the cache holds another model's keys and values: pass an empty DynamicCache")
+        raise ValueError("the cache holds another model's state: pass an empty DynamicCache")
     layer = GroupedCacheLayer()
     cache.layers = [layer]
     return layer

@@ -1,7 +1,7 @@
 """The adapter between a model and lm-evaluation-harness, which defines the tasks.
 
-The harness's own transformers adapter is not used: if an answer merges into the last token of its context,
-that adapter assigns it no tokens, and therefore a perfect score.
+The harness's own transformers adapter is not used: if an answer merges into the last token of its
+context, that adapter assigns it no tokens, and therefore a perfect score.
 """
 
 import itertools
@@ -24,7 +24,7 @@ TOKENS_PER_BATCH = 4096
 
 
 class Adapter(TemplateLM):
-    """The logits are `compute_logits(compute_hidden(tokens))`. They are computed only at the scored positions."""
+    """The logits are `compute_logits(compute_hidden(tokens))`, at the scored positions only."""
 
     def __init__(
         self,
@@ -49,14 +49,14 @@ class Adapter(TemplateLM):
         return self.encode(string)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """Encode the two separately if a token would span both, as "them" does for "the" and "m"."""
+        """Encode the two separately if a token would span both, as "them" does "the" and "m"."""
         stripped_context = context.rstrip()  # trailing whitespace is part of the next token
         answer = context[len(stripped_context) :] + continuation
         context_tokens = self.encode(stripped_context)
         joint_tokens = self.encode(stripped_context + answer)
         if joint_tokens[: len(context_tokens)] == context_tokens:
             return context_tokens, joint_tokens[len(context_tokens) :]
-        # SentencePiece prepends a space to its input, so encode the answer after a newline if possible.
+        # SentencePiece prepends a space, so encode the answer after a newline if possible.
         prefix_tokens = self.encode("\n")
         prefixed_tokens = self.encode("\n" + answer)
         if prefix_tokens and prefixed_tokens[: len(prefix_tokens)] == prefix_tokens:
@@ -65,7 +65,7 @@ class Adapter(TemplateLM):
 
     @torch.no_grad()
     def _loglikelihood_tokens(self, requests: list, disable_tqdm: bool = False, **_: Any) -> list[tuple[float, bool]]:
-        """For each (_, context, continuation): the continuation's log-probability, and whether it is the argmax."""
+        """For each (_, context, continuation): its log-probability, and if it is the argmax."""
         sequences = [
             torch.tensor((context or [self.end_of_text]) + continuation) for _, context, continuation in requests
         ]
@@ -120,20 +120,20 @@ def load_tasks(manager: TaskManager, name: str) -> dict:
         raise UserError(f"--tasks: no built-in task, and no valid YAML file in --include-path, is named {name}")
     try:
         return manager.load([name])["tasks"]
-    except Exception as error:  # the harness propagates errors from datasets, Jinja and its own trial of item 1
+    except Exception as error:  # from datasets, Jinja or the harness's own trial of item 1
         cause = error.__cause__ or error
         raise UserError(f"task {name}: cannot load its data or item 1 ({type(cause).__name__}: {cause})") from None
 
 
 def validate_task(task: Any, limit: int | None) -> None:
-    """Reject what the harness would score as a wrong answer without raising, and locate errors in items."""
+    """Reject what the harness would silently score as wrong, and locate errors in items."""
     config = task.config
     if config.process_results or config.output_type not in ("multiple_choice", "loglikelihood"):
         return
     for key in "doc_to_text", "doc_to_target", "doc_to_choice":
         value = getattr(config, key)
         is_field_name = isinstance(value, str) and value.isidentifier()
-        is_constant_target = key == "doc_to_target" and config.doc_to_choice  # checked against each item's choices
+        is_constant_target = key == "doc_to_target" and config.doc_to_choice  # checked per item
         if is_field_name and not is_constant_target and value not in task.features:
             raise UserError(f"task {config.task}: {key} {value!r} is not a field ({', '.join(task.features)})")
     for item_number, item in enumerate(itertools.islice(task.eval_docs, limit), 1):
@@ -146,7 +146,7 @@ def validate_task(task: Any, limit: int | None) -> None:
 def validate_item(task: Any, item: dict) -> None:
     context = task.doc_to_text(item)
     target = task.doc_to_target(item)
-    if task.multiple_input:  # as in WinoGrande: the choices are contexts, and doc_to_text is the correct index
+    if task.multiple_input:  # as in WinoGrande: contexts are choices, and doc_to_text the index
         context, target = target, context
     if not isinstance(context, str):
         raise ValueError(f"the context must be a string, not {context!r}")

@@ -1,4 +1,4 @@
-"""Converting our config and weights for a stock class: one that is built into transformers, such as Llama.
+"""Converting our config and weights for a stock class: one built into transformers, as Llama is.
 
 A family is the class's `model_type`.
 """
@@ -29,7 +29,7 @@ LLAMA_STAGE_NAMES = [("input_layernorm", ["self_attn"]), ("post_attention_layern
 STAGE_NAMES = dict.fromkeys(["llama", "mistral", "qwen3"], LLAMA_STAGE_NAMES)
 STAGE_NAMES["falcon_h1"] = [("input_layernorm", ["self_attn", "mamba"]), ("pre_ff_layernorm", ["feed_forward"])]
 MIXER_STAGE_NAMES = [("norm", ["mixer"])]
-FULL_ATTENTION_FAMILIES = ("llama", "falcon_h1", "nemotron_h", "gpt_neox")  # these have no sliding window
+FULL_ATTENTION_FAMILIES = ("llama", "falcon_h1", "nemotron_h", "gpt_neox")  # no sliding window
 
 
 def get_model_family(config: Config) -> str | None:
@@ -88,7 +88,7 @@ def convert_weights(model: Model, family: str) -> dict[str, Tensor]:
     weights: dict[str, Tensor] = {f"{embedding}.weight": model.embedding.weight}
     if not model.config.tie:
         weights["lm_head.weight"] = model.head.weight
-    # Fold logit_scale into the final norm, and attention_scale into the queries: no family has a setting for both.
+    # Fold logit_scale into the final norm, and attention_scale into q: no family has both.
     weights |= {name: x * model.logit_scale for name, x in model.norm.named_parameters(final_norm)}
     q_scale = model.attention_scale * model.config.head_dim**0.5
 
@@ -116,7 +116,7 @@ def convert_layer(layer: Any, q_scale: float) -> dict[str, Tensor]:
         return torch.cat([layer.get_parameter(name) for name in names])
 
     class_name = type(layer).__name__
-    if not class_name.startswith("Mamba"):  # attention or an MLP: rename q to q_proj, out to o_proj, and so on
+    if not class_name.startswith("Mamba"):  # attention or an MLP: q becomes q_proj, and so on
         weights = dict(layer.named_parameters())
         scaled_name = "q_norm.weight" if "q_norm.weight" in weights else "q.weight"
         if scaled_name in weights and abs(q_scale - 1) > 1e-9:

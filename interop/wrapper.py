@@ -1,6 +1,7 @@
-"""The wrapper: our model as a transformers causal language model, for models that no stock class computes.
+"""The wrapper: our model as a transformers causal LM, for models that no stock class computes.
 
-Importing this module registers it with AutoModelForCausalLM. The loader in an exported directory imports it.
+Importing this module registers it with AutoModelForCausalLM. The loader in an exported directory
+imports it.
 """
 
 import os
@@ -23,7 +24,7 @@ from support.formats import upgrade_settings
 from training.model_checks import compute_reference_logits, require_reference_logits
 
 LOADER_MODULE = "modeling_nanohybrid"
-# Without the try block, transformers would suggest `pip install nanohybrid`, which is not how it is installed.
+# Without the try block, transformers would wrongly suggest `pip install nanohybrid`.
 LOADER_SOURCE = """try:
     from nanohybrid.interop.wrapper import NanohybridConfig, NanohybridForCausalLM  # noqa: F401
 except ModuleNotFoundError as error:
@@ -57,7 +58,7 @@ class NanohybridConfig(PreTrainedConfig):
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
-        """Disabled: it would make save_pretrained copy this file, instead of the loader that imports it."""
+        """Disabled: save_pretrained would copy this file, instead of the loader that imports it."""
 
     def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
         self.auto_map = {
@@ -139,7 +140,7 @@ class NanohybridForCausalLM(PreTrainedModel, GenerationMixin):
 
 
 def build_backbone(config: NanohybridConfig) -> Backbone:
-    """Seeded as in training, and not on the meta device, so that tensors outside the state_dict get their values."""
+    """Seeded as in training, and not on `meta`, for the tensors outside the state_dict."""
     model_config = config_from_record(upgrade_settings(config.settings))
     with fork_rngs("cpu"), torch.device("cpu"):
         seed_rngs(model_config.seed, "cpu")
@@ -147,10 +148,10 @@ def build_backbone(config: NanohybridConfig) -> Backbone:
 
 
 def compute_reference(config: NanohybridConfig, state_dict: dict[str, Tensor]) -> dict | None:
-    """One sequence of the training length, as hexadecimal bytes, and the first 32 logits of its last 2 positions.
+    """One training-length sequence, in hexadecimal, and 32 logits of its last 2 positions.
 
-    They are computed on the CPU in float32, from weights rounded to bfloat16, so a cast to bfloat16 preserves them.
-    Returns None for weights that are quantized, offloaded, or have adapters.
+    They are computed on the CPU in float32, from weights rounded to bfloat16, so a cast to bfloat16
+    preserves them. Returns None for weights that are quantized, offloaded, or have adapters.
     """
     model = build_backbone(config).eval()
     weights = {name.removeprefix("model."): x for name, x in state_dict.items()}
@@ -172,7 +173,7 @@ def compute_reference(config: NanohybridConfig, state_dict: dict[str, Tensor]) -
 
 
 def check_reference(model: NanohybridForCausalLM, path: Any) -> None:
-    """Raise if the installed code gives the loaded weights other logits than the code that saved them."""
+    """Raise if the installed code gives the loaded weights other logits than they had."""
     if model.config.reference is None:
         return
     reference = compute_reference(model.config, model.state_dict())
@@ -180,7 +181,7 @@ def check_reference(model: NanohybridForCausalLM, path: Any) -> None:
         return
     expected = torch.tensor(model.config.reference["logits"], dtype=torch.float32)
     actual = torch.tensor(reference["logits"], dtype=torch.float32)
-    tolerance = 3e-2 if model.dtype == torch.float16 else 1e-3  # a cast to float16 changes the rounded weights
+    tolerance = 3e-2 if model.dtype == torch.float16 else 1e-3  # float16 rounds them again
     advice = (
         f"This is nanohybrid from {Path(__file__).parents[1]}. Run `pip install .` in the source "
         "checkout that trained them, or pass allow_code_change=True"

@@ -1,5 +1,6 @@
-"""Writing a model as a transformers directory, then reloading it and comparing it with the trained model."""
+"""Writing a model as a transformers directory, reloading it, and comparing the two."""
 
+import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,18 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
 from safetensors.torch import save_file
+from tokenizers import decoders, models, pre_tokenizers
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from config import Config, UserError, get_settings
+from data import tokens
 from data.sources import is_local, list_source_names
 from data.tokens import get_tokenizer, is_custom
 from interop import hf_conversion
 from interop.hf_conversion import FULL_ATTENTION_FAMILIES
-from interop.tokenizer import convert_tokenizer
 from interop.wrapper import NanohybridConfig, NanohybridForCausalLM, compute_reference
 from model import Model, get_block_letters
 from ops.rng import fork_rngs, seed_rngs
@@ -49,6 +52,7 @@ print(generate("The", max_new_tokens=20)[0]["generated_text"])
 
 {metadata}
 """
+EOS_TOKEN = "<|endoftext|>"
 
 
 class MismatchError(UserError):
@@ -56,7 +60,7 @@ class MismatchError(UserError):
 
 
 def write_model(model: Model, directory: Path) -> Any:
-    """Write a stock class if it computes the model's logits, and otherwise the wrapper. Returns the written config."""
+    """Write a stock class if it gives the model's logits, else the wrapper. Returns its config."""
     family = hf_conversion.get_model_family(model.config)
     if family == "llama":
         family = "mistral"  # Llama with a sliding window
@@ -75,7 +79,8 @@ def write_stock_model(model: Model, family: str, directory: Path) -> Any:
         config = AutoConfig.for_model(family, architectures=[MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]], **settings)
         weights = hf_conversion.convert_weights(model, family)
     write_files(model, config, weights, directory)
-    extra_length = 0 if family in hf_conversion.FULL_ATTENTION_FAMILIES else 32  # to compare the sliding windows
+    # To compare the sliding windows.
+    extra_length = 0 if family in hf_conversion.FULL_ATTENTION_FAMILIES else 32
     compare_with_reloaded(model, directory, model.config.seq_len + extra_length)
     return config
 
@@ -84,7 +89,7 @@ def write_wrapper_model(model: Model, directory: Path) -> Any:
     tensors = model.state_dict() | dict(model.named_buffers(remove_duplicate=False))
     if model.config.tie:
         del tensors["head.weight"]
-    weights = {f"model.{name}": x.clone() for name, x in tensors.items()}  # safetensors rejects shared storage
+    weights = {f"model.{name}": x.clone() for name, x in tensors.items()}  # no shared storage
     config = NanohybridConfig(
         settings=get_settings(remove_local_paths(model.config)),
         supports_cache=find_inconsistent_cache(model) is None,
@@ -94,7 +99,8 @@ def write_wrapper_model(model: Model, directory: Path) -> Any:
     )
     config.reference = compute_reference(config, weights)
     write_files(model, config, weights, directory)
-    compare_with_reloaded(model, directory, model.config.seq_len, allow_code_change=True)  # skips check_reference
+    # This skips check_reference.
+    compare_with_reloaded(model, directory, model.config.seq_len, allow_code_change=True)
     return config
 
 
@@ -116,18 +122,18 @@ def write_files(model: Model, config: Any, weights: dict[str, Tensor], directory
     special_tokens = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], config.eos_token_id)
     generation_config = GenerationConfig(use_cache=getattr(config, "supports_cache", True), **special_tokens)
     weights_path = directory / "model.safetensors"
-    with convert_errors(UserError, "cannot write the export"):  # safetensors and tokenizers do not raise OSError
+    with convert_errors(UserError, "cannot write the export"):  # not all of them are OSErrors
         config.save_pretrained(directory)
         generation_config.save_pretrained(directory)
         tokenizer.save_pretrained(directory)
         save_file({name: x.contiguous() for name, x in weights.items()}, weights_path, {"format": "pt"})
-    shutil.copymode(directory / "config.json", weights_path)  # safetensors creates the file with mode 0600
+    shutil.copymode(directory / "config.json", weights_path)  # safetensors uses mode 0600
 
 
 def compare_with_reloaded(model: Model, directory: Path, length: int, **load_options: Any) -> None:
-    """Raise MismatchError unless transformers loads `directory` and computes the same logits for `length` tokens."""
+    """Raise MismatchError unless transformers loads it, with equal logits on `length` tokens."""
     tokens = make_random_tokens(model, length)
-    with convert_errors(MismatchError, "nothing was exported, because the export fails when reloaded"):
+    with convert_errors(MismatchError, "nothing was exported, because it fails when reloaded"):
         reloaded = AutoModelForCausalLM.from_pretrained(directory, trust_remote_code=False, **load_options)
         seed_rngs(0, "cpu")
         actual_hidden = reloaded.base_model(tokens, use_cache=False).last_hidden_state
@@ -198,4 +204,56 @@ def format_model_card(model: Model, result: dict, exported_config: Any) -> str:
         usage=describe_usage(exported_config),
         pipeline_arguments=", trust_remote_code=True" if exported_config.model_type == "nanohybrid" else "",
         metadata="\n".join(f"- {name}: {escape_markdown(value)}" for name, value in metadata.items()),
+    )
+
+
+def build_byte_translation_table() -> dict[int, int]:
+    """In a byte-level vocabulary a printable byte is itself, and the others start at U+0100."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    return {byte: 256 + index for index, byte in enumerate(sorted(set(range(256)) - printable))}
+
+
+def build_byte_level_bpe(ranks: dict[bytes, int], eos_token_id: int, pattern: str | None) -> Any:
+    """tiktoken merges any pair that forms a token, lowest rank first, so each is a BPE merge."""
+    table = build_byte_translation_table()
+    vocab = {token.decode("latin-1").translate(table): rank for token, rank in ranks.items()}
+    merges = []
+    for token in sorted(vocab, key=vocab.__getitem__):
+        pairs = [(token[:index], token[index:]) for index in range(1, len(token))]
+        merges += [(left, right) for left, right in pairs if left in vocab and right in vocab]
+    bpe = models.BPE(vocab | {EOS_TOKEN: eos_token_id}, merges, unk_token=EOS_TOKEN, ignore_merges=bool(merges))
+
+    steps: list = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    if pattern:  # in `tokenizers`, {1,3}+ is not possessive, and $ matches at each line's end
+        pattern = pattern.replace("{1,3}+", "{1,3}").replace("$", r"\z")
+        steps.insert(0, pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"))
+    tokenizer = tokenizers.Tokenizer(bpe)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([EOS_TOKEN])
+    return tokenizer
+
+
+def convert_tokenizer(name: str) -> Any:
+    """A transformers tokenizer that gives the same ids as the --tokenizer `name`."""
+    eos_token_id = tokens.get_tokenizer(name).end_of_text
+    if name == "bytes":
+        tokenizer = build_byte_level_bpe({bytes([byte]): byte for byte in range(1, 256)}, eos_token_id, None)
+    elif tokens.is_custom(name) or name == "gpt-neox":
+        tokenizer, _ = tokens.load_tokenizer_json(tokens.read_tokenizer_json(name), name)
+        tokenizer.post_processor = None  # it may add special tokens that training did not have
+    else:
+        encoding = tokens.load_tiktoken_encoding(name)
+        ranks = {token: encoding.encode_single_token(token) for token in encoding.token_byte_values()}
+        vocabulary = tokens.read_cached_vocabulary(name.removesuffix("-4k"), tokens.download_tiktoken_vocabulary)
+        tokenizer = build_byte_level_bpe(ranks, eos_token_id, json.loads(vocabulary)["pat_str"])
+    eos_token = tokenizer.id_to_token(eos_token_id)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token=eos_token,
+        eos_token=eos_token,
+        pad_token=eos_token,
+        padding_side="left",
+        clean_up_tokenization_spaces=False,
+        model_input_names=["input_ids", "attention_mask"],
     )

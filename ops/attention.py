@@ -13,14 +13,14 @@ MIN_BLOCK_SIZE = 1024  # queries
 
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
-    """The definition. The queries are the last positions, and each attends to at most `window` keys."""
+    """The definition. The queries are the last positions, and each sees at most `window` keys."""
     query_count = q.shape[1]
     key_count = k.shape[1]
     mask = None
     if query_count != key_count or key_count > window:
         masked = q.new_full((query_count, key_count), -torch.inf)
         offset = key_count - query_count
-        mask = masked.triu(offset + 1) + masked.tril(offset - window)  # future keys, and keys before the window
+        mask = masked.triu(offset + 1) + masked.tril(offset - window)  # the future and the far past
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # (batch, heads, length, head_dim)
     is_grouped = q.shape[1] > k.shape[1]
     y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=is_grouped)
@@ -42,7 +42,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int)
 
 
 def compute_rope_angles(positions: Tensor, head_dim: int) -> Tensor:
-    """Channel pair i rotates by position × 10000^(-2i/head_dim). Returns (length, 1, 2, head_dim / 2).
+    """Pair i rotates by position × 10000^(-2i/head_dim). Returns (length, 1, 2, head_dim / 2).
 
     The first half's angles are negated, which moves the rotation matrix's minus sign into the sine.
     """
@@ -52,6 +52,6 @@ def compute_rope_angles(positions: Tensor, head_dim: int) -> Tensor:
 
 
 def apply_rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Channel i of a head pairs with channel i + head_dim / 2. x is (batch, length, heads, head_dim)."""
+    """Channel i pairs with channel i + head_dim / 2. x is (batch, length, heads, head_dim)."""
     halves = x.unflatten(3, (2, -1))
     return torch.addcmul(halves * cos.to(x.dtype), halves.flip(3), sin.to(x.dtype)).flatten(3)

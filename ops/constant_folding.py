@@ -1,4 +1,4 @@
-"""A module of its own because the decorator imports Dynamo, which takes a second, and only compiled code needs it."""
+"""A module of its own: the decorator imports Dynamo, which is slow, and often not needed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,5 +8,5 @@ import torch
 
 @torch.compiler.assume_constant_result
 def call_while_tracing(function: Callable, *arguments: Any) -> Any:
-    """torch.compile calls `function` once, without tracing it, and treats the result as a constant."""
+    """torch.compile calls `function` once, untraced, and treats the result as a constant."""
     return function(*arguments)

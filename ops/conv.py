@@ -18,7 +18,7 @@ def plain_conv(x: Tensor, weight: Tensor, bias: Tensor, past: Tensor | None = No
 
 
 def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """silu(bias + Σ_k weight[:, k]·x[t - taps + 1 + k]). weight is (channels, taps): the last tap reads x[t]."""
+    """silu(bias + Σ_k weight[:, k]·x[t - taps + 1 + k]). weight is (channels, taps)."""
     channels = x.shape[2]
     taps = weight.shape[-1]
     check_shapes(x, (channels, taps), weight=weight)

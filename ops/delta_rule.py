@@ -2,7 +2,8 @@
 
     S ← exp(g)·S        S ← S + β·k (v - Sᵀk)ᵀ        y = Sᵀq / √K        with q and k L2-normalized
 
-q and k are (batch, length, heads, K), v is (batch, length, heads, V), and g ≤ 0 and β are (batch, length, heads).
+q and k are (batch, length, heads, K), v is (batch, length, heads, V), and g ≤ 0 and β are (batch,
+length, heads).
 """
 
 import math
@@ -23,7 +24,7 @@ def l2_normalize(x: Tensor) -> Tensor:
 def plain_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, S: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The definition, from the initial state S, (batch, heads, K, V). Returns y and the final state."""
+    """The definition, from the state S, (batch, heads, K, V). Returns y and the final state."""
     q = l2_normalize(q) / q.shape[3] ** 0.5
     k = l2_normalize(k)
     if S is None:
@@ -60,9 +61,9 @@ def verify_implementation(dtype: torch.dtype, use_kernel: bool) -> bool:
 def chunked_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
     """The recurrence as matmuls over chunks, in time and memory linear in the length.
 
-    Let w_i = β_i·(v_i - Sᵀk_i) be the value that token i writes. It depends on the chunk's earlier writes:
-    w_i + Σ_j<i β_i·decay_ij·(k_i·k_j)·w_j = β_i·(v_i - decay_i·S₀ᵀk_i). That is a triangular system. With its
-    solution w as the values, the rest is linear attention.
+    Let w_i = β_i·(v_i - Sᵀk_i) be the value that token i writes. It depends on the chunk's earlier
+    writes: w_i + Σ_j<i β_i·decay_ij·(k_i·k_j)·w_j = β_i·(v_i - decay_i·S₀ᵀk_i). That is a
+    triangular system. With its solution w as the values, the rest is linear attention.
     """
     length = v.shape[1]
     dtype = v.dtype
@@ -75,7 +76,8 @@ def chunked_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor)
     system = beta * (k @ k.mT) * pairwise_decay  # the solver reads only the strictly lower triangle
     right_side = beta * torch.cat([v, k * cumulative_decay], -1)
     solution = torch.linalg.solve_triangular(system, right_side, upper=False, unitriangular=True)
-    value_terms, state_terms = solution.split([v.shape[-1], k.shape[-1]], -1)  # w = value_terms - state_terms @ S₀
+    # w = value_terms - state_terms @ S₀
+    value_terms, state_terms = solution.split([v.shape[-1], k.shape[-1]], -1)
 
     # Over one chunk, S ← decay·S + decayed_keys @ w, which is linear in S.
     decayed_keys = (k * pairwise_decay[..., -1, :, None]).mT
@@ -97,7 +99,7 @@ def run_cpu_kernel(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> 
 
 def allocate_outputs(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> list[Tensor]:
     batch, length, heads, K = q.shape
-    states = q.new_empty(batch, heads, math.ceil(length / CHUNK), K, v.shape[3])  # each chunk's initial state
+    states = q.new_empty(batch, heads, math.ceil(length / CHUNK), K, v.shape[3])  # at chunk starts
     return [torch.empty_like(v), states]
 
 

@@ -31,14 +31,14 @@ def has_kernel(first: Tensor, *others: Tensor | None) -> bool:
 
 
 def check_shapes(reference: Tensor, shape: tuple[int, ...], **tensors: Tensor | None) -> None:
-    """Raise unless each tensor has `shape` and is on the device of `reference`. The kernels check no bounds."""
+    """Raise unless each tensor has `shape` and `reference`'s device: kernels check no bounds."""
     for name, x in tensors.items():
         if x is not None and (x.shape != shape or x.device != reference.device):
             raise ValueError(f"{name} is {tuple(x.shape)} on {x.device}; expected {tuple(shape)} on {reference.device}")
 
 
 def pad(x: Tensor, row_multiple: int = CHUNK, column_multiple: int = TILE) -> Tensor:
-    """Zero-pad the last two dimensions to multiples of `row_multiple` and `column_multiple`, contiguously."""
+    """Zero-pad the last two dimensions to these multiples, contiguously."""
     padding = (0, -x.shape[-1] % column_multiple, 0, -x.shape[-2] % row_multiple)
     return (F.pad(x, padding) if any(padding) else x).contiguous()
 
@@ -63,9 +63,9 @@ def define_operator(
 
     Its inputs are tensors, followed by any scalars.
 
-    forward(*inputs)                    returns [y, *residuals], where the backward pass needs `residuals`
+    forward(*inputs)                    returns [y, *residuals], the backward pass's inputs
     backward(*inputs, *residuals, dy)   returns a gradient for each tensor input
-    allocate_outputs(*inputs)           returns empty tensors like forward's; by default, one like the first input
+    allocate_outputs(*inputs)           returns empty outputs; by default, like the first input
     """
 
     def save_context(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
@@ -81,7 +81,7 @@ def define_operator(
         tensor_gradients = [None if x is None else dx for x, dx in zip(tensors, gradients, strict=True)]
         return *tensor_gradients, *(None for _ in ctx.scalars)
 
-    # torch.compile cannot trace a kernel, so it gets a registered operator and the shapes of the results.
+    # torch.compile cannot trace a kernel, so it gets an operator and the results' shapes.
     def fake_forward(*inputs: Any) -> list[Tensor]:
         return allocate_outputs(*inputs) if allocate_outputs else empty_like_each(inputs[0])
 
@@ -96,7 +96,7 @@ def define_operator(
         lambda ctx, dys: compute_gradients(backward_op, ctx, dys[0]), setup_context=save_context
     )
 
-    # Eager mode calls the kernels directly: dispatching a registered operator takes longer than a small scan.
+    # Eager mode calls the kernels directly: dispatching takes longer than a small scan.
     class EagerFunction(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *inputs: Any) -> Tensor:

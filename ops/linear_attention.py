@@ -1,10 +1,11 @@
-"""Linear attention with decay, which underlies Mamba-2's SSD, Mamba-3 and gated linear attention (GLA).
+"""Linear attention with decay: Mamba-2's SSD, Mamba-3 and gated linear attention (GLA).
 
     h ← exp(g)·h + k vᵀ        y = qᵀ h
 
-q and k are (batch, length, heads, K), and v is (batch, length, heads, V). The log-decay g ≤ 0 has one value per
-head (SSD) or one per key channel (GLA). The chunked form is masked attention within a chunk and the recurrence
-between chunks, so its cost is linear in the length. It never divides by a decay, so strong decay cannot overflow.
+q and k are (batch, length, heads, K), and v is (batch, length, heads, V). The log-decay g ≤ 0 has
+one value per head (SSD) or one per key channel (GLA). The chunked form is masked attention within a
+chunk and the recurrence between chunks, so its cost is linear in the length. It never divides by a
+decay, so strong decay cannot overflow.
 """
 
 from itertools import pairwise
@@ -23,7 +24,7 @@ GPU_CHUNK_SIZE = 64
 def plain_linear_attention(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, h: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The definition, from the initial state h, (batch, heads, K, V). Returns y and the final state."""
+    """The definition, from the state h, (batch, heads, K, V). Returns y and the final state."""
     outputs = []
     for q_t, k_t, v_t, g_t in zip(*(upcast_to_float32(x).unbind(1) for x in (q, k, v, g)), strict=True):
         update = k_t[..., None] * v_t[..., None, :]
@@ -60,7 +61,7 @@ def chunked_linear_attention(q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> Tens
 
 
 def split_chunks(*tensors: Tensor) -> list[Tensor]:
-    """(batch, length, heads, ·) to (batch, chunks, heads, chunk_size, ·), zero-padded to whole chunks."""
+    """(batch, length, heads, ·) to (batch, chunks, heads, chunk_size, ·), zero-padded."""
     chunk_size = CPU_CHUNK_SIZE if tensors[0].is_cpu else GPU_CHUNK_SIZE
     padding = -tensors[0].shape[1] % chunk_size
     padded = [F.pad(x, (0, 0, 0, 0, 0, padding)) if padding else x for x in tensors]
@@ -72,12 +73,12 @@ def merge_chunks(y: Tensor, length: int) -> Tensor:
 
 
 def compute_pairwise_decay(g: Tensor) -> Tensor:
-    """[i, j] = exp(g[j+1] + … + g[i]) for j ≤ i. Summed directly: subtracting cumulative sums loses precision."""
+    """[i, j] = exp(g[j+1] + … + g[i]) for j ≤ i. Subtracting cumsums would lose precision."""
     return g.expand(*g.shape[:-1], g.shape[-2]).tril(-1).cumsum(-2).exp()
 
 
 def apply_scalar_decay(q: Tensor, k: Tensor, g: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Per chunk: the scores, q decayed from the chunk's start, k decayed to its end, and its total decay."""
+    """Per chunk: the scores, q decayed from its start, k to its end, and its total decay."""
     pairwise_decay = compute_pairwise_decay(g)
     cumulative_decay = g.cumsum(-2).exp()
     scores = (q @ k.mT).tril() * pairwise_decay
@@ -87,8 +88,9 @@ def apply_scalar_decay(q: Tensor, k: Tensor, g: Tensor) -> tuple[Tensor, Tensor,
 def apply_channel_decay(q: Tensor, k: Tensor, g: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The results of `apply_scalar_decay`, by merging blocks of 1, 2, 4, … steps in pairs.
 
-    With q decayed from its block's start and k to its block's end, one matmul gives the scores between
-    a pair's later block and its earlier block. Every j < i is such a case at exactly one block size.
+    With q decayed from its block's start and k to its block's end, one matmul gives the scores
+    between a pair's later block and its earlier block. Every j < i is such a case at exactly one
+    block size.
     """
     dtype = q.dtype
     position = torch.arange(q.shape[-2], device=q.device)
@@ -100,7 +102,7 @@ def apply_channel_decay(q: Tensor, k: Tensor, g: Tensor) -> tuple[Tensor, Tensor
         block = position >> level
         scores = torch.where((block[:, None] == block + 1) & (block % 2 == 0), q.to(dtype) @ k.to(dtype).mT, scores)
         earlier, later = decay.unflatten(-2, (-1, 2, 1)).unbind(-3)
-        # Merge each pair: the later block's q takes the earlier block's decay, and the earlier block's k the later's.
+        # Merge each pair: the later q takes the earlier block's decay, and vice versa for k.
         one = torch.ones_like(earlier)
         pair_shape = (-1, 2, 2**level)
         q = (q.unflatten(-2, pair_shape) * torch.stack([one, earlier], -3)).flatten(-4, -2)
@@ -110,7 +112,7 @@ def apply_channel_decay(q: Tensor, k: Tensor, g: Tensor) -> tuple[Tensor, Tensor
 
 
 def run_recurrence(transitions: Tensor, updates: Tensor, is_dense: bool, reverse: bool) -> Tensor:
-    """Each chunk's initial state under  S ← transition·S + update,  from zero at the first or last chunk.
+    """Each chunk's initial state under  S ← transition·S + update,  from zero at either end.
 
     `updates` is (batch, chunks, heads, K, V). `transitions` is (batch, chunks, heads, K, K) if
     `is_dense`, as in the delta rule, and otherwise holds decays that broadcast to the updates.
@@ -131,7 +133,7 @@ def allocate_outputs(updates: Tensor, transitions: Tensor, is_dense: bool) -> li
 
 def run_forward(updates: Tensor, transitions: Tensor, is_dense: bool) -> list[Tensor]:
     states = run_recurrence(transitions, updates, is_dense, reverse=False)
-    return [states, states.clone()]  # an operator's outputs must not alias, and the backward pass needs the second
+    return [states, states.clone()]  # outputs must not alias, and backward needs the second
 
 
 def run_backward(updates: Tensor, transitions: Tensor, is_dense: bool, states: Tensor, dstates: Tensor) -> list[Tensor]:

@@ -1,7 +1,8 @@
-"""The output projection and the cross-entropy, fused and chunked over tokens, so the full logits never exist.
+"""The output projection and cross-entropy, fused and chunked, so the full logits never exist.
 
-The loss's gradient with respect to a token's logits is softmax minus one-hot. It overwrites the logits and is
-consumed in the forward pass, so the backward pass only scales the result. `Model.compute_loss` has the definition.
+The loss's gradient with respect to a token's logits is softmax minus one-hot. It overwrites the
+logits and is consumed in the forward pass, so the backward pass only scales the result.
+`Model.compute_loss` has the definition.
 """
 
 import math
@@ -18,18 +19,19 @@ IGNORE_INDEX = -100
 
 
 def get_max_chunk_logits(device: torch.device, dtype: torch.dtype, vocab_size: int) -> int:
-    """Large chunks keep the matmuls efficient, and each chunk costs one pass over the weight's gradient."""
+    """Large chunks keep the matmuls efficient, and each costs a pass over the weight's gradient."""
     if device.type == "cuda":
         return 2**29
     if dtype == torch.bfloat16:
         return 2**27
-    return min(2**27, max(2**21, 512 * vocab_size))  # that pass is free in float32, so a chunk can fit in the cache
+    return min(2**27, max(2**21, 512 * vocab_size))  # that pass is free in float32: fit the cache
 
 
 def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """The mean of cross_entropy(hidden @ weight.T, targets), with the matmuls in hidden's dtype.
 
-    As in F.cross_entropy, a target of -100 is ignored, and any other that is not a row of `weight` is an error.
+    As in F.cross_entropy, a target of -100 is ignored, and any other that is not a row of `weight`
+    is an error.
     """
     check_shapes(hidden, hidden.shape[:-1], targets=targets)
     return LinearCrossEntropy.apply(hidden.flatten(0, -2), weight, targets.flatten(), torch.is_grad_enabled())
@@ -42,7 +44,7 @@ class LinearCrossEntropy(torch.autograd.Function):
         is_ignored = targets == IGNORE_INDEX
         target_count = len(targets) - is_ignored.sum()
         targets = targets.masked_fill(is_ignored, 0).long()
-        hidden = hidden.masked_fill(is_ignored[:, None], 0)  # such a row adds nothing to the weight's gradient
+        hidden = hidden.masked_fill(is_ignored[:, None], 0)  # it adds nothing to dweight
         weight = pad_vocabulary(weight, hidden.dtype)
         max_logit_count = get_max_chunk_logits(hidden.device, hidden.dtype, len(weight))
         chunk_count = math.ceil(len(hidden) * len(weight) / max_logit_count)
@@ -55,7 +57,8 @@ class LinearCrossEntropy(torch.autograd.Function):
             rows = slice(start, start + chunk_size)
             logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
             logits[:, vocab_size:] = -torch.inf
-            losses.append(cross_entropy_(logits, targets[rows], vocab_size))  # `logits` now holds their gradient
+            # `logits` then holds their gradient.
+            losses.append(cross_entropy_(logits, targets[rows], vocab_size))
             if needs_gradients:
                 torch.mm(logits, weight, out=dhidden[rows])
                 dweight = accumulate_product(dweight, logits.T, hidden[rows])
@@ -66,7 +69,7 @@ class LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor, Tensor, None, None]:
         dhidden, dweight, target_count = ctx.saved_tensors
-        scale = dloss.view(1, 1) / target_count.clamp(min=1)  # two-dimensional, so that type promotion gives float32
+        scale = dloss.view(1, 1) / target_count.clamp(min=1)  # 2-D, so it promotes to float32
         return dhidden * scale, dweight * scale, None, None
 
 
@@ -79,7 +82,7 @@ def accumulate_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
 
 
 def pad_vocabulary(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Cast to `dtype`, and add zero rows up to a multiple of TILE, which the matmuls and softmax kernels need."""
+    """Cast to `dtype`, and add zero rows up to a multiple of TILE, which the kernels need."""
     if len(weight) % TILE == 0:
         return weight.to(dtype)
     padded = weight.new_empty(len(weight) + -len(weight) % TILE, weight.shape[1], dtype=dtype)
@@ -90,9 +93,11 @@ def pad_vocabulary(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 def cross_entropy_(logits: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
     """Return each token's loss, and overwrite the logits with their gradient."""
-    target_logits = logits[:, :vocab_size].gather(1, targets[:, None])  # unlike indexing, it rejects a negative target
+    # Unlike indexing, `gather` rejects a negative target.
+    target_logits = logits[:, :vocab_size].gather(1, targets[:, None])
     losses = softmax_(logits) - target_logits[:, 0]
-    logits.scatter_(1, targets[:, None], torch.expm1(-losses)[:, None].to(logits.dtype))  # p - 1, rounded only once
+    # p - 1, rounded only once.
+    logits.scatter_(1, targets[:, None], torch.expm1(-losses)[:, None].to(logits.dtype))
     return losses
 
 

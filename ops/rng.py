@@ -39,7 +39,7 @@ def set_rng_state(state: dict, device: str) -> None:
 
 @contextmanager
 def fork_rngs(device: str, initial_state: dict | None = None) -> Iterator[None]:
-    """Restore every generator's state on exit. The body starts from `initial_state`, if one is given."""
+    """Restore every generator's state on exit. The body starts from `initial_state`, if given."""
     previous_state = get_rng_state(device)
     if initial_state:
         set_rng_state(initial_state, device)
@@ -50,6 +50,6 @@ def fork_rngs(device: str, initial_state: dict | None = None) -> Iterator[None]:
 
 
 def call_with_recompute(module: nn.Module, *inputs: Any) -> Tensor:
-    """Save only the inputs, and run `module` again in the backward pass. torch itself restores only its own RNGs."""
+    """Save only the inputs, and rerun `module` in backward. torch restores only its own RNGs."""
     recompute_context = fork_rngs("cpu", get_rng_state("cpu"))
     return checkpoint(module, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), recompute_context))

@@ -25,7 +25,7 @@ def plain_scan(
     u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None = None, z: Tensor | None = None,
     dt_bias: Tensor | None = None, zoh: bool = False, *, h: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The definition, from the initial state h, (batch, channels, state). Returns y and the final state."""
+    """The definition, from h, (batch, channels, state). Returns y and the final state."""
     dt = upcast_to_float32(dt)
     delta = F.softplus(dt if dt_bias is None else dt + dt_bias)
     outputs = []
@@ -36,7 +36,8 @@ def plain_scan(
             is_small = exponent.abs() < 1e-2
             series = 1 + exponent * (1 / 2 + exponent * (1 / 6 + exponent * (1 / 24 + exponent / 120)))
             update = update * torch.where(is_small, series, exponent.expm1() / exponent.masked_fill(is_small, 1))
-        h = update if h is None else torch.addcmul(update, exponent.exp(), h)  # h ← exp(Δ·A)·h + update
+        # h ← exp(Δ·A)·h + update
+        h = update if h is None else torch.addcmul(update, exponent.exp(), h)
         outputs.append((h * C_t[:, None]).sum(2))
     y = torch.stack(outputs, 1)
     if D is not None:
@@ -53,7 +54,8 @@ def selective_scan(
 ) -> Tensor:  # fmt: skip
     """h ← exp(Δ·A)·h + Δ·B·u, then y = (C·h + D·u)·silu(z), with Δ = softplus(dt + dt_bias).
 
-    A is (channels, state); B and C are (batch, length, state). `zoh` selects the true zero-order hold.
+    A is (channels, state); B and C are (batch, length, state). `zoh` selects the true zero-order
+    hold.
     """
     batch, length, channels = u.shape
     state_size = A.shape[-1]
@@ -81,9 +83,9 @@ def run_kernel(
     u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, z: Tensor | None,
     dt_bias: Tensor | None, zoh: bool,
 ) -> Tensor:  # fmt: skip
-    """Convert the inputs to the kernels' layout. The operation is causal, so padding changes no output."""
+    """Convert the inputs to the kernels' layout. By causality, padding changes no output."""
     batch, _, channels = u.shape
-    # (batch, chunks, state, 2, CHUNK): the B and C that one state reads in one chunk are contiguous.
+    # (batch, chunks, state, 2, CHUNK): what one state reads in one chunk is contiguous.
     BC = pad(torch.cat([B, C], 2), CHUNK, 1).view(batch, -1, CHUNK, 2, A.shape[1]).permute(0, 1, 4, 3, 2)
     BC = BC.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     # (state + 2, channels): a row for each state's A, then D, then dt_bias.
@@ -94,7 +96,8 @@ def run_kernel(
 
 
 def allocate_outputs(u: Tensor, dt: Tensor, z: Tensor | None, BC: Tensor, weights: Tensor, zoh: bool) -> list[Tensor]:
-    return [torch.empty_like(u), weights.new_empty(*BC.shape[:3], u.shape[2])]  # y, and each chunk's initial state
+    # y, and each chunk's initial state.
+    return [torch.empty_like(u), weights.new_empty(*BC.shape[:3], u.shape[2])]
 
 
 def run_forward(u: Tensor, dt: Tensor, z: Tensor | None, BC: Tensor, weights: Tensor, zoh: bool) -> list[Tensor]:
@@ -115,7 +118,7 @@ scan_op = define_operator("scan", run_forward, run_backward, allocate_outputs)
 
 
 def import_kernels(x: Tensor) -> Any:
-    """The scan, conv and softmax kernels for x's device. Imported on use, because Triton is absent on most laptops."""
+    """The scan, conv and softmax kernels for x's device. Most laptops cannot import Triton."""
     if x.is_cuda:
         import scan as triton_kernels
 

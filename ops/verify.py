@@ -1,7 +1,7 @@
-"""Two checks of a fast implementation against its definition, on a small input, before its first use.
+"""Two checks of a fast implementation against its definition, on a small input, before first use.
 
-1. Was the definition edited? They are compared at the implementation's highest precision, with a narrow tolerance.
-2. Is the kernel right on this device? They are compared in the run's dtype, with a wide tolerance for its rounding.
+1. Was the definition edited? Compared at the kernel's highest precision, with a narrow tolerance.
+2. Is the kernel right on this device? Compared in the run's dtype, with a wide tolerance.
 
 If either check fails, a message is printed and the caller uses the definition.
 """
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 LENGTH = 36  # of the test sequences: two whole chunks of the scan, and a partial one
-# The largest relative error of an output or a gradient. A correct kernel's is under a quarter of it.
+# The largest relative error of an output or gradient. A correct kernel's is under a quarter of it.
 EDIT_TOLERANCES = {torch.float64: 1e-11, torch.float32: 1e-5}
 KERNEL_TOLERANCE = 3e-2
 CPU = torch.device("cpu")
@@ -45,7 +45,7 @@ def run_once(check: Callable[..., bool]) -> Callable[..., bool]:
 
 
 def make_input(*shape: int) -> Tensor:
-    """Normal samples in float64, with 2% of outliers, so that an edit such as a clamp changes the result."""
+    """Normal samples in float64, with 2% of outliers, so that a clamp changes the result."""
     values = torch.randn(shape, dtype=torch.float64, device=CPU)
     is_outlier = torch.rand(shape, device=CPU) < 0.02
     return torch.where(is_outlier, 8 * values, values)
@@ -60,15 +60,15 @@ def matches_definition(
     dtype: torch.dtype = torch.float64,
     highest_dtype: torch.dtype = torch.float64,
 ) -> bool:
-    """Whether `kernel` passes both checks. The run uses `device` and `dtype`; `highest_dtype` is the kernel's."""
-    if device.type == "meta" and highest_dtype != torch.float64:  # a memory estimate compiles no kernel
+    """Whether `kernel` passes both checks. The run has `device` and `dtype`."""
+    if device.type == "meta" and highest_dtype != torch.float64:  # a memory plan compiles nothing
         return True
     try:
         compute_results(definition, inputs)
     except Exception as error:
         return report_fallback(f"the definition of {name} was edited (the test input raises {error!r})")
 
-    # A pass on the GPU saves compiling the CPU's kernel. A failure there may be the GPU's, so the CPU decides.
+    # A pass on the GPU saves compiling the CPU's kernel. After a failure, the CPU decides.
     tolerance = EDIT_TOLERANCES[highest_dtype]
     first_device = device if highest_dtype == torch.float32 else CPU
     error_size = measure_error(kernel, definition, inputs, first_device, highest_dtype)
@@ -93,7 +93,7 @@ def report_fallback(reason: str) -> bool:
 def measure_error(
     kernel: Callable, definition: Callable, inputs: Sequence[Tensor], device: torch.device, dtype: torch.dtype
 ) -> float:
-    """The kernel's largest relative error, against the definition in float64 on the same rounded inputs."""
+    """The kernel's largest relative error, against the definition in float64 on equal inputs."""
     weight_dtype = torch.promote_types(dtype, torch.float32)
     kernel_inputs = [x.to(device, dtype if x.ndim > 2 else weight_dtype) for x in inputs]
     actual = compute_results(kernel, kernel_inputs)
@@ -105,12 +105,12 @@ def measure_error(
 def compute_results(function: Callable, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The output and, if autograd is enabled, the gradient of each input."""
     leaves = [nn.Parameter(x.detach(), torch.is_grad_enabled()) for x in inputs]
-    # Replace the caller's saved-tensor hooks: activation checkpointing must not record these tensors.
+    # Replace the caller's saved-tensor hooks, so that checkpointing does not record these.
     no_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
     with no_hooks, torch.autocast(leaves[0].device.type, enabled=False):
         y = function(*leaves)
         y = y[0] if isinstance(y, tuple) else y  # a recurrence also returns its final state
         if not torch.is_grad_enabled():
             return [y]
-        dy = torch.arange(y.numel(), device=y.device).view(y.shape) % 7 - 2.5  # exact in every dtype
+        dy = torch.arange(y.numel(), device=y.device).view(y.shape) % 7 - 2.5  # exact in any dtype
         return [y.detach(), *torch.autograd.grad(y, leaves, dy.to(y.dtype), materialize_grads=True)]

@@ -1,4 +1,4 @@
-"""The measurements that probe.py takes in a run, using the real training step, and their exponents."""
+"""What probe.py measures in a run, with the real training step, and the exponents."""
 
 import itertools
 import math
@@ -64,13 +64,13 @@ def read_measurements(config: Config) -> Measurements:
 
 
 def measure_coords(config: Config, corpus: Corpus) -> Measurements:
-    """Each block's mean |output| on validation text, after `config.steps` steps. Infinite if the run diverged."""
+    """Each block's mean |output| on validation text after training. Infinite if it diverged."""
     model, optimizers = start_training(config)
     for _ in trainer.run_steps(model, optimizers, config, corpus):
         pass
     magnitudes: list[Tensor] = []
     for block in model.blocks:
-        block.register_forward_hook(lambda module, inputs, output: magnitudes.append(output.abs().mean()))
+        block.register_forward_hook(lambda module, x, y: magnitudes.append(y.abs().mean()))
     with evaluation_mode(model):
         model.compute_hidden(to_device(batches.get_val_batch(corpus, config)[: config.batch_size, :-1], config.device))
     values = [magnitude.nan_to_num(math.inf, math.inf).item() for magnitude in magnitudes]
@@ -100,20 +100,20 @@ def compute_total_norm(tensors: Iterable[Any]) -> Tensor:
     return torch.stack([(x.double() if x.is_cpu else x).detach().norm() for x in tensors]).norm()
 
 
-def measure_updates(config: Config, corpus: Corpus, window: list[int] | None = None) -> Measurements:
-    """Each component's metrics, averaged over the steps in `window`. Those ending in _1 are from the first update."""
+def measure_updates(config: Config, corpus: Corpus, window: list | None = None) -> Measurements:
+    """Each component's mean metrics over `window`. Those ending in _1 are of the first update."""
     model, optimizers = start_training(config)
     components = group_components(model)
     candidates = [name for name in ("ffn", "out_proj", "attention", "gla") if name in components]
     reference = candidates[0] if candidates else list(components)[-1]
-    sqrt_numel = {name: math.sqrt(sum(t.numel() for t in tensors)) for name, tensors in components.items()}
+    sqrt_numel = {name: math.sqrt(sum(t.numel() for t in x)) for name, x in components.items()}
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     group_by_tensor = {t: group for group in groups for t in group["params"]}
     previous = {t: t.detach().clone() for t in group_by_tensor}
 
     history = []
     for _, grad_norm in trainer.run_steps(model, optimizers, config, corpus):
-        # The training step clipped the gradients in place. This factor restores their original scale.
+        # The step clipped the gradients in place. This factor restores their scale.
         unclip_factor = (grad_norm / config.clip).clamp(min=1) if config.clip else 1
         update_norms = {name: compute_total_norm(t - previous[t] for t in components[name]) for name in components}
         step_metrics = {}
@@ -133,12 +133,12 @@ def measure_updates(config: Config, corpus: Corpus, window: list[int] | None = N
         previous = {t: t.detach().clone() for t in group_by_tensor}
 
     first_step, last_step = window or (config.steps // 4 + 1, config.steps)
-    first_metrics = next((step for step in history if step[reference]["gradient_rms"] > 0), history[0])
+    first_metrics = next((x for x in history if x[reference]["gradient_rms"] > 0), history[0])
     window_history = history[first_step - 1 : last_step]
     results = {}
     for name, initial in first_metrics.items():
-        results[name] = {metric: fmean(step[name][metric] for step in window_history) for metric in initial}
-        results[name] |= {f"{metric}_1": initial[metric] for metric in ("update_rms", "lr_gradient_rms")}
+        results[name] = {key: fmean(step[name][key] for step in window_history) for key in initial}
+        results[name] |= {f"{key}_1": initial[key] for key in ("update_rms", "lr_gradient_rms")}
     return results
 
 

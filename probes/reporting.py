@@ -16,15 +16,17 @@ FIGURES = {
 ByWidth = dict[str, dict[int, float]]  # part → width → the mean over seeds
 
 COORDS_CAPTION = """
-The spread is the ratio of a block's largest mean |activation| to its smallest across widths, as a median over blocks.
-1 is width-invariant. Over a 16× range of widths, the hybrid study has 1 to 5 for mup, and hundreds or more for sp.
-On hybrids a failed coordinate check does not rule out transfer: sweep.py measures transfer directly."""
+The spread is the ratio of a block's largest mean |activation| to its smallest across widths, as a
+median over blocks. 1 is width-invariant. Over a 16× range of widths, the hybrid study has 1 to 5
+for mup, and hundreds or more for sp. On hybrids a failed coordinate check does not rule out
+transfer: sweep.py measures transfer directly."""
 UPDATES_CAPTION = """
-ρ = ‖ΔW‖/‖W‖ per step. Condition 1 of the hybrid study requires that it not grow with the width, as it does under sp.
-Under mup it is constant for the embedding and decreases for the other parts, whose LR is η/d.
-β = ‖ΔW‖/‖ΔW of the MLPs‖, and Δβ is its change from the first width to the last. Condition 2 requires that Δβ be
-small for A_log and in_proj: over a 4× range the study has 21% and 5% under AdamW, and 342% for A_log under SGD.
-Tensor sizes alone change β (A_log grows as d, a matrix as d²), so Δβ is also given per element."""
+ρ = ‖ΔW‖/‖W‖ per step. Condition 1 of the hybrid study requires that it not grow with the width, as
+it does under sp. Under mup it is constant for the embedding and decreases for the other parts.
+β = ‖ΔW‖/‖ΔW of the MLPs‖, and Δβ is its change from the first width to the last. Condition 2
+requires that Δβ be small for A_log and in_proj: over a 4× range the study has 21% and 5% under
+AdamW, and 342% for A_log under SGD. Tensor sizes alone change β (A_log grows as d, a matrix as d²),
+so Δβ is also given per element."""
 
 
 def find_tables(path: Path) -> list[Path]:
@@ -38,10 +40,10 @@ def read_groups(path: Path) -> dict[str, dict[str, ByWidth]]:
     measures = [*FIGURES[path.stem], *["beta"] * (path.stem == "updates")]
     table = trackers.read_table(path, ["width", "part", *measures])
     rows = table.rows
-    settings = [name for name in rows[0].cells if name in SETTINGS and name not in ("width", "seed")]
-    titles = [" ".join(f"{name}={row.cells[name]}" for name in settings) or "all runs" for row in rows]
+    settings = [x for x in rows[0].cells if x in SETTINGS and x not in ("width", "seed")]
+    titles = [" ".join(f"{x}={row.cells[x]}" for x in settings) or "all runs" for row in rows]
     widths = tables.parse_numbers(table, "width", is_integer=True)
-    groups: dict[str, dict[str, ByWidth]] = defaultdict(lambda: defaultdict(lambda: defaultdict(dict)))
+    groups: dict = defaultdict(lambda: defaultdict(lambda: defaultdict(dict)))
     for measure in measures:
         seeds = defaultdict(list)
         for title, row, width, value in zip(titles, rows, widths, tables.parse_numbers(table, measure), strict=True):
@@ -56,15 +58,13 @@ def read_groups(path: Path) -> dict[str, dict[str, ByWidth]]:
 
 
 def compute_spread(activations: ByWidth) -> float:
-    return median(
-        math.inf if math.inf in magnitudes.values() else max(magnitudes.values()) / min(magnitudes.values())
-        for magnitudes in activations.values()
-    )
+    magnitudes = [list(by_width.values()) for by_width in activations.values()]
+    return median(math.inf if math.inf in x else max(x) / min(x) for x in magnitudes)
 
 
 def compute_change_percent(values: dict[int, float]) -> float | None:
     proxy, *_, target = values.values()
-    return 100 * abs(target - proxy) / proxy if proxy > 0 and math.isfinite(proxy + target) else None
+    return 100 * abs(target - proxy) / proxy if 0 < proxy <= proxy + target < math.inf else None
 
 
 def print_coords(title: str, measures: dict[str, ByWidth]) -> None:
@@ -87,7 +87,7 @@ def print_updates(title: str, measures: dict[str, ByWidth]) -> None:
 
 
 def report_probe(path: Path, output_directory: Path) -> None:
-    """Print the tables for a coords.csv or an updates.csv, and draw its figures in `output_directory`."""
+    """Print the tables of a coords.csv or an updates.csv, and draw its figures."""
     from analysis import plots  # slow import, not needed for analyze.py --json
 
     probe = path.stem

@@ -1,8 +1,8 @@
-"""check_scaling: whether each tensor's update has the same effect on the loss at every width, in any torch model.
+"""check_scaling: whether each tensor's update affects the loss alike at every width, in any model.
 
-To first order, an update ΔW lowers the loss by -⟨∂loss/∂W, ΔW⟩. That is the tensor's effect. An LR transfers if no
-effect depends on the width, so each is fitted as width^exponent. A wrong LR rule gives an exponent of ±1, and a
-wrong initialization or a missing 1/√width gives ±0.5.
+To first order, an update ΔW lowers the loss by -⟨∂loss/∂W, ΔW⟩. That is the tensor's effect. An LR
+transfers if no effect depends on the width, so each is fitted as width^exponent. A wrong LR rule
+gives an exponent of ±1, and a wrong initialization or a missing 1/√width gives ±0.5.
 """
 
 import math
@@ -39,7 +39,7 @@ CHECK_DEFAULTS: dict = dict(head_dim=16, batch_size=4, seq_len=32)
 
 class TensorCheck(NamedTuple):
     role: str
-    exponent: float | None  # of its effect in the width. None if it has no effect, or one that is not finite
+    exponent: float | None  # of its effect in the width. None if that is zero or not finite
     passed: bool
     fix: str = ""
 
@@ -79,12 +79,10 @@ def check_scaling(
     config: Config,
     widths: Sequence[int] = DEFAULT_WIDTHS,
 ) -> Report:
-    """`build_model(width)` returns a new model, and `compute_loss(model)` its loss. `config.width` is unused."""
+    """`build_model(width)` gives a new model, and `compute_loss(model)` its loss."""
     widths = sorted(set(widths))
     if widths[-1] < 4 * widths[0]:
-        raise UserError(
-            f"widths {widths} are too close to fit an exponent: the largest must be 4× the smallest or more"
-        )
+        raise UserError(f"widths {widths} are too close to fit an exponent: they must span 4×")
     config = replace(config, lr=param.get_base_lr(replace(config, width=widths[0])), weight_decay=0, zero_out=False)
 
     with fork_rngs("cuda" if torch.cuda.is_initialized() else "cpu"), torch.enable_grad():
@@ -109,18 +107,16 @@ def check_scaling(
     for name, rule in rules.items():
         if rule.lr > 0:
             narrow_tensor = narrow_model.get_parameter(name)
-            growing_count = sum(
-                a != b for a, b in zip(narrow_tensor.shape, next_model.get_parameter(name).shape, strict=True)
-            )
+            sizes = zip(narrow_tensor.shape, next_model.get_parameter(name).shape, strict=True)
+            growing_count = sum(narrow != wide for narrow, wide in sizes)
             is_table = not name.endswith("weight") or isinstance(get_parent_module(narrow_model, name), nn.Embedding)
-            # A vector, a router or a low-rank projection may lose its effect: a scheme may lower its LR, and at
-            # initialization its gradient is a sum of uncorrelated terms. That is harmless, whereas growth is not.
-            has_lower_bound = (
-                rule.role in ("embedding", "head") or rule.role == "hidden" and (growing_count > 1 or is_table)
-            )
-            max_exponent = MAX_EXPONENT + ELEMENT_NOISE / narrow_tensor.numel() ** 0.5 / math.log(
-                widths[-1] / widths[0]
-            )
+            # A vector, a router or a low-rank projection may lose its effect: a scheme may lower
+            # its LR, and at initialization its gradient is a sum of uncorrelated terms. That is
+            # harmless, whereas growth is not.
+            is_matrix = rule.role == "hidden" and (growing_count > 1 or is_table)
+            has_lower_bound = is_matrix or rule.role in ("embedding", "head")
+            noise = ELEMENT_NOISE / narrow_tensor.numel() ** 0.5
+            max_exponent = MAX_EXPONENT + noise / math.log(widths[-1] / widths[0])
             is_in_range = (-max_exponent if has_lower_bound else -math.inf) < effects[name] <= max_exponent
             fix = diagnose_tensor(name, rule.role, effects[name], is_in_range, growing_count, growing_modules, config)
             exponent = effects[name] if math.isfinite(effects[name]) else None
@@ -131,13 +127,13 @@ def check_scaling(
 def measure_step(
     build_model: Callable, compute_loss: Callable, config: Config, base_model: nn.Module | None, seed: int
 ) -> Measurement:
-    """One step of the real optimizer, from an initialization at which every tensor has a gradient."""
+    """One real optimizer step, from an initialization at which every tensor has a gradient."""
     seed_rngs(seed, "cuda" if torch.cuda.is_initialized() else "cpu")
     model = build_model(config.width)
     param.initialise(model, config, base_model)
     tensors = dict(model.named_parameters())
     for name, rule in param.rules(model, config, base_model).items():
-        if rule.role == "head":  # as after training, when the logits are of order 1 for aligned features
+        if rule.role == "head":  # as after training: logits of order 1 for aligned features
             nn.init.normal_(tensors[name], 0, 1 / config.width)
     add_noise(tensor for tensor in tensors.values() if not tensor.any())
 
@@ -165,7 +161,7 @@ def record_activations(activations: dict, name: str, module: nn.Module, inputs: 
 
 
 def fit_exponents(widths: list[int], values: list[list[dict]]) -> dict:
-    """`values` has a dict for each width and seed. A key's exponent is -inf if it is ever 0, and NaN if not finite."""
+    """`values` has a dict per width and seed. A 0 gives -inf, and a non-finite value NaN."""
     means = defaultdict(list)
     for seeds in values:
         for key in values[0][0]:
@@ -198,11 +194,11 @@ def diagnose_tensor(
     growing_modules: dict[str, float],
     config: Config,
 ) -> str:
-    """The likely fix, or an empty string for a pass. `growing_count` of the tensor's dimensions grow with the width."""
+    """The likely fix, or "" for a pass. `growing_count` dimensions grow with the width."""
     if math.isnan(exponent):
         return "its gradient is not finite: look for a division by zero, or a log or root of a negative value"
     if exponent == -math.inf:
-        return "it gets no gradient: use it in the forward pass, with no detach, or make it a buffer"
+        return "it gets no gradient: use it in forward, with no detach, or make it a buffer"
     for module_name, growth in growing_modules.items():
         if name.startswith(f"{module_name}."):
             return f"the output of {module_name} grows as width^{growth:.1f}: divide it by that factor, or fix its init"
@@ -223,7 +219,7 @@ def diagnose_tensor(
 
 
 def check_blocks(settings: dict, widths: list[int] | None) -> tuple[dict, str]:
-    """probe.py check: causality, the cache, gradients and scaling. Returns the result for --json, and as text."""
+    """probe.py check: causality, cache, gradients and scaling. Returns a dict, and text."""
     config = Config(**CHECK_DEFAULTS | settings)
     depth = settings.get("depth") or get_min_depth(config.arch, config.expand)
     widths = widths or list(DEFAULT_WIDTHS)

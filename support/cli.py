@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 from config import RECIPES, Config, UserError, format_flag, parse_annotation
 
-# By default OpenMP's idle threads spin, which makes a step many times slower while another process needs a core.
+# OpenMP's idle threads spin by default, which is very slow while another process needs a core.
 # OpenMP reads this when torch is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
@@ -65,7 +65,7 @@ class Parser(argparse.ArgumentParser):
     def add_settings(
         self, *names: str, multiple_values: bool = False, recipe: str = "paper", list_names: Sequence[str] = ()
     ) -> None:
-        """A flag for each field of Config, or for those named. Omitted flags are absent from the result."""
+        """A flag for each field of Config, or for those named. Omitted flags get no attribute."""
         groups = {kind: self.add_argument_group(heading) for kind, heading in HEADINGS.items()}
         own_names = {x for action in self._actions for x in (action.dest, *action.option_strings)}
         for config_field in fields(Config):
@@ -101,9 +101,9 @@ class Parser(argparse.ArgumentParser):
     def parse_flags(self, arguments: Sequence[str] | None = None) -> Namespace:
         """Parse `arguments`, or by default the command line."""
         if arguments is None:
-            # Until `run_command` starts there is nothing to save, so Ctrl-C exits without a traceback.
+            # Until `run_command` starts there is nothing to save, so Ctrl-C just exits.
             signal.signal(signal.SIGINT, signal.SIG_DFL)
-            if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe's default encoding cannot encode η
+            if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows pipe's encoding has no η
                 sys.stdout.reconfigure(encoding="utf-8")
         flags, unknown_flags = self.parse_known_args(arguments)
         if unknown_flags:
@@ -115,7 +115,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def format_default(config_field: Field) -> str:
-    """A setting's default, for --help and the reference. Empty where the help text has to explain it."""
+    """A setting's default, for --help and the reference. Empty if its help explains it."""
     paper, fast = (RECIPES[recipe].get(config_field.name, config_field.default) for recipe in ("paper", "fast"))
     paper_text = "" if paper is None else str(paper).lower() if type(paper) is bool else str(paper)
     return paper_text if fast == paper else f"{paper_text or 'none'}; fast: {str(fast).lower()}"
@@ -140,7 +140,7 @@ def parse_positive_int(text: str) -> int:
 
 def get_given_settings(flags: Namespace) -> dict:
     """The fields of Config that were given."""
-    return {field.name: getattr(flags, field.name) for field in fields(Config) if field.name in flags}
+    return {x.name: getattr(flags, x.name) for x in fields(Config) if x.name in flags}
 
 
 def run_command(main: Callable[[Namespace], Any], flags: Namespace) -> None:
@@ -164,7 +164,7 @@ def run_command(main: Callable[[Namespace], Any], flags: Namespace) -> None:
 
 
 def format_user_error(error: BaseException) -> str | None:
-    """A one-line message for an error that the user can fix, or None for a bug, which keeps its traceback."""
+    """A one-line message for an error that the user can fix. None for a bug."""
     text = " ".join(str(error).split())
     if isinstance(error, UserError):
         return text
@@ -179,11 +179,11 @@ def format_user_error(error: BaseException) -> str | None:
 def handle_stop_signals(handler: Any) -> Iterator[None]:
     """SIGINT comes from Ctrl-C, SIGTERM from a job scheduler, and SIGHUP from a closed terminal."""
     signals = [signal.SIGINT, signal.SIGTERM]
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
         signals.append(signal.SIGHUP)
-    if threading.current_thread() is not threading.main_thread():  # only the main thread can set handlers
+    if threading.current_thread() is not threading.main_thread():  # only it can set handlers
         signals = []
-    previous_handlers = {signal_number: signal.signal(signal_number, handler) for signal_number in signals}
+    previous_handlers = {number: signal.signal(number, handler) for number in signals}
     try:
         yield
     finally:
@@ -193,12 +193,12 @@ def handle_stop_signals(handler: Any) -> Iterator[None]:
 
 @contextmanager
 def defer_stop_signals() -> Iterator[list[int]]:
-    """Collect the signals in a list, so that the step can finish and be saved. The third SIGINT raises immediately."""
+    """Collect signals in a list, so that the step can finish. The third SIGINT raises."""
     received_signals: list[int] = []
 
     def record_signal(signal_number: int, frame: object) -> None:
         received_signals.append(signal_number)
-        if received_signals.count(signal.SIGINT) >= 3:  # a launcher forwards SIGINT, so one Ctrl-C can send two
+        if received_signals.count(signal.SIGINT) >= 3:  # under a launcher, one Ctrl-C can send two
             raise KeyboardInterrupt
 
     with handle_stop_signals(record_signal):

@@ -43,9 +43,9 @@ def open_output_directory(
     find_mismatch: Callable[[Path, dict | None], str | None],
     wait: bool = False,
 ) -> Iterator[Output]:
-    """Lock `config.out`, or else the first of runs/NAME, runs/NAME-2, … that is new or has the same work.
+    """Lock `config.out`, or the first of runs/NAME, runs/NAME-2, … that is new or has this work.
 
-    `find_mismatch` returns how a directory's record differs from the request, apart from its source.
+    `find_mismatch` returns how a record differs from the request, apart from its source.
     """
 
     def find_conflict(directory: Path) -> str | None:
@@ -59,7 +59,7 @@ def open_output_directory(
 
     messages: list[str] = []
     for directory in list_directories(config, default_name, record_name):
-        conflict = find_conflict(directory)  # first without the lock, which other code may be holding
+        conflict = find_conflict(directory)  # first without the lock, which other code may hold
         if not conflict:
             with hold_lock(directory / ".lock", wait):
                 conflict = find_conflict(directory)
@@ -75,7 +75,7 @@ def open_output_directory(
 def list_directories(config: Config, default_name: str, record_name: str) -> Iterable[Path]:
     if config.out:
         return [Path(config.out).expanduser()]
-    if not cli.is_command:  # the caller may have patched the code, so no command may find this directory
+    if not cli.is_command:  # the caller may have patched the code, so no command may find this
         return [Path("runs", f"{default_name}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")]
 
     def has_changed_source(directory: Path) -> bool:
@@ -99,7 +99,7 @@ def describe_code_change(directory: Path, record: dict) -> str | None:
 
 
 def update_source(directory: Path, record: dict | None) -> tuple[dict, list[str]]:
-    """The `source` entry for continuing `record` with the current code, and the messages to print."""
+    """The `source` entry for continuing `record` with the current code, and messages."""
     hashes = get_source_hashes()
     source: dict = {
         "version": formats.VERSION,
@@ -175,7 +175,7 @@ def read_run_record(directory: Path) -> dict | None:
 
 
 def read_trained_record(directory: Path) -> dict:
-    """The record of a run that has weights. Its `tokenizer` points to the run's own copy, if there is one."""
+    """The record of a run with weights. Its `tokenizer` is the run's own copy, if it has one."""
     record = read_run_record(directory)
     if record is None:
         raise UserError(f"{directory} is not a run directory: there is no {directory / 'config.json'}")

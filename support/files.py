@@ -21,7 +21,7 @@ from config import UserError
 
 @contextmanager
 def open_atomic(path: Path) -> Iterator[BinaryIO]:
-    """Callers hold a lock on `path`, so one temporary name suffices, and a killed writer's file is overwritten."""
+    """Callers lock `path`, so one temporary name suffices, and replaces a killed writer's."""
     temporary_path = path.with_name(path.name + ".partial")
     try:
         with open(temporary_path, "wb") as file:
@@ -82,7 +82,8 @@ class LockBusyError(UserError):
 def hold_lock(path: Path, wait: bool = True) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(path, fallback_to_soft=False).acquire(blocking=wait)  # a soft lock outlives a killed job
+        # A soft lock would outlive a killed job.
+        lock = FileLock(path, fallback_to_soft=False).acquire(blocking=wait)
     except Timeout:
         raise LockBusyError(f"{path.parent} is in use by another running process") from None
     except OSError as error:

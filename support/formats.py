@@ -21,13 +21,13 @@ MISSING_SETTINGS = dict(key_shift=False, value_embedding=False, bigram_rows=0, m
 
 
 def read_record(path: Path) -> dict | None:
-    """A run's config.json, or a sweep's or probe's manifest, in the current format. None if it does not exist."""
+    """A run's config.json, or a manifest, in the current format. None if it does not exist."""
     if not path.exists():
         return None
     record = read_json(path)
     is_run = path.name == "config.json"
     if record.get("format") not in range(1, FORMAT + 1) or (is_run and "data_hash" not in record):
-        raise UserError(f"{path} was written by another program or by a later version of nanohybrid")
+        raise UserError(f"{path} was written by another program or a later version of nanohybrid")
     return upgrade_run_record(record) if is_run else upgrade_manifest(record)
 
 
@@ -88,9 +88,10 @@ def has_format_1_names(manifest: dict) -> bool:
 
 
 def recover_run(row: dict[str, str], result_keys: dict[str, str], candidates: list[dict]) -> dict:
-    """A run's record and result from its row in results.csv, which in format 1 may be all that remains of it.
+    """A run's record and result from its row in results.csv, which may be all that format 1 kept.
 
-    A row has only the settings that varied. The run's name hashes all of them, which verifies a candidate for the rest.
+    A row has only the settings that varied. The run's name hashes all of them, which verifies a
+    candidate for the rest.
     """
     types = {field.name: parse_annotation(field.type)[0] for field in fields(Config)}
     record = {name: parse_cell(text, types[name]) for name, text in row.items() if name in SETTINGS}
@@ -127,7 +128,7 @@ class IndexUnpickler(pickle.Unpickler):
 
 
 def upgrade_checkpoint(checkpoint: dict, path: Path, verify_checksums: bool) -> dict:
-    """Format 3 has its shards in the layout of torch.distributed.checkpoint, whose own reader unpickles an index."""
+    """Format 3 has torch.distributed.checkpoint's layout, whose own reader unpickles an index."""
     if "shard_checksums" not in checkpoint:
         return checkpoint
     import torch
@@ -138,7 +139,7 @@ def upgrade_checkpoint(checkpoint: dict, path: Path, verify_checksums: bool) -> 
             if hashlib.file_digest(file, "sha256").hexdigest() != checksum:
                 raise ValueError(f"the checksum of {directory.name}/{name} does not match")
     index = IndexUnpickler(io.BytesIO((directory / ".metadata").read_bytes())).load()
-    locations: dict = defaultdict(dict)  # a tensor's name → each shard's offsets → its file and byte range
+    locations: dict = defaultdict(dict)  # tensor → shard's offsets → file and byte range
     for key, value in index.state["storage_data"].items():
         shard_path = directory / Path(value.state["relative_path"]).name
         if shard_path.stat().st_size < value.state["offset"] + value.state["length"]:

@@ -1,4 +1,4 @@
-"""Numbers and tables as text, for the terminal and for Markdown; and finding a CSV file's header."""
+"""Numbers and tables as text, for the terminal and Markdown; and finding a CSV's header."""
 
 import csv
 import math
@@ -28,7 +28,7 @@ def format_count(count: int, noun: str) -> str:
 
 
 def format_table(table: Table, left_column_count: int = 0) -> list[str]:
-    """The table's lines. The first `left_column_count` columns are left-aligned, and the others right-aligned."""
+    """The table's lines. The first `left_column_count` columns are left-aligned."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = []
     for row in table:
@@ -47,12 +47,12 @@ def escape_markdown(text: str) -> str:
 class Header(NamedTuple):
     cells: list[str]
     line_count: int  # up to and including the header
-    delimiter: str | None  # None if no row matched; `cells` is then the likeliest header, for an error message
+    delimiter: str | None  # None if no row matched; `cells` is then the likeliest header
     title_rows: list[list[str]]
 
 
 def find_header(lines: list[str], is_header: Callable[[list[str]], bool], delimiters: str = ",;\t|") -> Header:
-    """The first row of `lines` that satisfies `is_header`, under the first delimiter for which there is one."""
+    """The first row of `lines` that satisfies `is_header`, under the first delimiter with one."""
     widest_row: list[str] = []
     for delimiter in delimiters:
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)

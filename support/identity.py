@@ -29,7 +29,7 @@ adopted_hashes: dict[str, str] = {}  # in a worker: those of the command that st
 
 
 def get_run_identity(config: Config, data_hash: str) -> dict:
-    """The settings, with the tokens' hash instead of every path: a corpus is identified by its content."""
+    """The settings, with the tokens' hash instead of every path: content identifies a corpus."""
     paths = {"data": data_hash, "val_data": None}
     if config.tokenizer not in NAMED_TOKENIZERS:
         paths["tokenizer"] = "a file"
@@ -37,7 +37,7 @@ def get_run_identity(config: Config, data_hash: str) -> dict:
 
 
 def format_run_name(config: Config, data_hash: str | None = None, weights_hash: str | None = None) -> str:
-    """A run's default directory name. Defaults are excluded from its hash, so a new setting renames no run."""
+    """A run's default directory name. Its hash omits defaults, so a new setting renames no run."""
     settings = get_run_identity(config, data_hash) if data_hash and config.data != "builtin" else get_settings(config)
     hashed_items = sorted(get_non_default_settings(settings).items())
     if weights_hash:
@@ -47,7 +47,7 @@ def format_run_name(config: Config, data_hash: str | None = None, weights_hash: 
 
 
 def describe_text(config: Config) -> dict:
-    """The settings that select a run's tokens: --data as given and as an absolute path, and how it is read."""
+    """What selects a run's tokens: --data as given and as an absolute path, and how it is read."""
     recall_length = config.seq_len if config.data == "recall" else None
     options = [config.tokenizer, config.max_tokens, config.text_field, resolve_path(config.val_data), recall_length]
     return {"spelt": config.data, "path": resolve_path(config.data), "how": options}
@@ -67,7 +67,8 @@ def resolve_path(data: str | None) -> str | None:
 def hash_syntax(source: bytes | str) -> str:
     """Comments, docstrings and formatting change nothing.
 
-    The hash is the same in a checkout and in the installed package, whose imports start with `nanohybrid`.
+    The hash is the same in a checkout and in the installed package, whose imports start with
+    `nanohybrid`.
     """
     tree = ast.parse(source)
     for node in ast.walk(tree):
@@ -83,7 +84,7 @@ def list_loaded_files() -> dict[str, Path]:
     paths = {}
     for module in filter(inspect.ismodule, list(sys.modules.values())):
         name = str(vars(module).get("__name__"))
-        package = sys.modules.get(name.partition(".")[0], module)  # torch generates modules elsewhere
+        package = sys.modules.get(name.partition(".")[0], module)  # torch generates modules
         file = vars(module).get("__file__") or ""
         package_file = vars(package).get("__file__") or file
         if not file.endswith(".py") or (name.partition(".")[0] != "nanohybrid" and is_library(package_file)):
@@ -122,18 +123,18 @@ def read_initial_hashes() -> dict[str, str]:
 
 
 def get_source_hashes() -> dict[str, str]:
-    """File name → hash. Raises if a file has changed on disk, because either version might be running."""
+    """File name → hash. Raises if a file has changed on disk: either version may be running."""
     if adopted_hashes:
         return adopted_hashes
     hashes = read_initial_hashes()
     for name, path in list_source_files().items():
         if hash_syntax(path.read_bytes()) != hashes[name]:
-            raise UserError(f"{name} was edited after this process started to use it: restart Python")
+            raise UserError(f"{name} was edited after this process loaded it: restart Python")
     return hashes
 
 
 def adopt_source_hashes(expected: dict[str, str]) -> None:
-    """In a worker. An edit during a sweep is an error only for a file that was not already imported."""
+    """In a worker. An edit during a sweep is an error only for a file not yet imported."""
     hashes = read_initial_hashes()
     loaded_files = list_loaded_files()
     for name, path in list_source_files().items():
@@ -145,8 +146,9 @@ def adopt_source_hashes(expected: dict[str, str]) -> None:
 
 def list_changed_files(stored: dict[str, str], current: dict[str, str]) -> list[str]:
     """Commands load different tools, so a tool's file is compared only if both sides loaded it."""
-    one_sided = [name for name in stored.keys() ^ current.keys() if Path(Path(name).parts[0]).stem not in TOOL_MODULES]
-    return sorted(name for name in stored.keys() & current.keys() if stored[name] != current[name]) + sorted(one_sided)
+    one_sided = [x for x in stored.keys() ^ current.keys() if Path(x).parts[0].removesuffix(".py") not in TOOL_MODULES]
+    edited = [name for name in stored.keys() & current.keys() if stored[name] != current[name]]
+    return sorted(edited) + sorted(one_sided)
 
 
 read_initial_hashes()

@@ -22,7 +22,7 @@ def get_process_context() -> Any:
 
 
 def start_server() -> None:
-    """Start the server unless it is running. It gets our sys.path, so it imports this copy of the code."""
+    """Unless it is running. It gets our sys.path, so it imports this copy of the code."""
     from multiprocessing import forkserver
 
     previous_environment = dict(os.environ)
@@ -38,7 +38,7 @@ def start_server() -> None:
 
 
 def start_server_early() -> None:
-    """A command calls this before its own imports, so that the server's imports run concurrently with them."""
-    previous_handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # inherited, so Ctrl-C prints no traceback there
+    """A command calls this before its own imports, so that the server's run concurrently."""
+    previous_handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # the server inherits this
     get_process_context()
     signal.signal(signal.SIGINT, previous_handler)

@@ -38,21 +38,21 @@ TEXT_SETTINGS = ("data", "val_data", "tokenizer", "text_field", "max_tokens", "s
 
 
 class Task(NamedTuple):
-    """What a sweep needs from a type of model. examples/cnn.py has another than the language model's."""
+    """What a sweep needs from a type of model. examples/cnn.py has an example."""
 
-    fill_settings: Callable[[Config], Config]  # validates a config, and fills in its derived settings
+    fill_settings: Callable[[Config], Config]  # validates, and fills in derived settings
     count_flops: Callable[[Config], float]  # of the whole run
-    load_data: Callable[[Config, dict | None], Any]  # (config, stored record) → data with `hash` and `warnings`
+    load_data: Callable[[Config, dict | None], Any]  # (config, record) → `hash` and `warnings`
     train: Callable[[Config], dict]  # writes result.json in `config.out`, as `train_and_store` does
     estimate_memory: Callable[[Config], float] = lambda config: 2**30  # bytes
     defaults: dict[str, list] = {}  # settings whose defaults differ from Config's
     script: str = "train.py"  # for the recommended command
     origin: dict | None = None  # the run whose weights every run starts from
-    check_models: Callable[[list[Config]], None] = lambda configs: None  # raises before any run starts
+    check_models: Callable[[list[Config]], None] = lambda configs: None  # raises early
 
 
 def train_and_store(load_data: Callable, compute_result: Callable[[Config, Any], dict], config: Config) -> dict:
-    """For `Task.train`: lock the run's directory, and store `compute_result(config, data)` there."""
+    """For `Task.train`: lock the run's directory, and store `compute_result(config, data)`."""
     config = replace(config, device=select_device(config.device))
     run_data = load_data(config, read_previous_record(config, None))
     with open_run_directory(config, run_data.hash) as output, use_threads(config.threads):
@@ -84,9 +84,9 @@ def require_causal_models(configs: list[Config]) -> None:
         require_causal_model(replace(config, device=select_device(config.device)))
 
 
-def fine_tune(parent_directory: str, config: Config) -> dict:
+def fine_tune(parent: str, config: Config) -> dict:
     """Every setting is passed, so that none is inherited from the parent."""
-    return train.train(quiet=True, keep_checkpoint=False, init_from=parent_directory, **vars(config))
+    return train.train(quiet=True, keep_checkpoint=False, init_from=parent, **vars(config))
 
 
 class SweepDirectory:
@@ -115,12 +115,12 @@ class SweepDirectory:
                 self.run_names[self.hash_run(config_from_record(record), record.get("data_hash"))] = name
 
     def assign_directory(self, config: Config) -> Config:
-        """`config` with its derived settings, dtype and `out`. Restores an ended run that was deleted."""
+        """`config` with its derived settings, dtype and `out`. Restores a deleted run's result."""
         config = self.fill_settings(config)
         key = self.hash_run(config)
         if key not in self.run_names:
             candidates = iterate_numbered_paths(Path(format_run_name(config, self.get_data_hash(config))))
-            self.run_names[key] = next(path.name for path in candidates if not self.has_ended(path.name))
+            self.run_names[key] = next(x.name for x in candidates if not self.has_ended(x.name))
         directory = self.runs_path / self.run_names[key]
         if self.has_ended(directory.name) and not (directory / "result.json").exists():
             with hold_lock(directory / ".lock"):
@@ -175,9 +175,9 @@ def open_sweep(
     kind: str = "sweep",
     window: list[int] | None = None,
 ) -> SweepDirectory:
-    """Open `out`, or else runs/`name`, where a hash of `name_configs` (by default, `configs`) replaces any `*`.
+    """Open `out`, or runs/`name`, in which a hash of `name_configs` (or `configs`) replaces `*`.
 
-    `kind` is sweep, coords or updates. A sweep takes more runs later, and a probe only the same ones.
+    `kind` is sweep, coords or updates. Only a sweep takes more runs later.
     """
     task.check_models(configs)
     manifest_name = f"{kind}.json"
@@ -187,7 +187,7 @@ def open_sweep(
     texts = {key: load_text(task, config, stored_manifest, out_path) for key, config in configs_by_text.items()}
     weights_hash = task.origin["weights"] if task.origin else None
     new_manifest: dict = {"format": formats.FORMAT, "version": formats.VERSION, "texts": [], "weights": weights_hash}
-    new_manifest["dtype"] = select_dtype(select_device(configs[0].device))  # one dtype, on whichever machine
+    new_manifest["dtype"] = select_dtype(select_device(configs[0].device))  # for every machine
 
     def build_directory(path: Path, manifest: dict | None) -> SweepDirectory:
         directory = SweepDirectory(path, kind, task, new_manifest | (manifest or {}), texts)
@@ -205,7 +205,8 @@ def open_sweep(
         for key, text in texts.items():
             stored = find_text(manifest, text)
             if stored and stored["hash"] != text["hash"]:
-                return f"{path} holds other runs ({describe_data_change(configs_by_text[key], stored, stored.get('python'))})"
+                change = describe_data_change(configs_by_text[key], stored, stored.get("python"))
+                return f"{path} holds other runs ({change})"
         if kind == "sweep":
             return None
         directory = build_directory(path, manifest)
@@ -219,7 +220,7 @@ def open_sweep(
     with open_output_directory(lookup_config, default_name, manifest_name, find_mismatch, wait=True) as output:
         directory = build_directory(output.directory, output.record)
         manifest = directory.manifest
-        other_texts = [text for text in manifest["texts"] if not find_text({"texts": texts.values()}, text)]
+        other_texts = [x for x in manifest["texts"] if not find_text({"texts": texts.values()}, x)]
         manifest |= {"source": output.source, "texts": [*other_texts, *texts.values()]}
         if kind == "sweep":
             planned = [asdict(directory.fill_settings(x)) | {"data_hash": directory.get_data_hash(x)} for x in configs]

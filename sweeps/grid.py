@@ -25,7 +25,7 @@ class Design(NamedTuple):
 def read_design(file: Path | None, overrides: Grid, defaults: Grid, for_laptop: bool = False) -> Design:
     """`overrides` holds the flags, which take precedence over the file."""
     shared = read_toml(file) if file else {}
-    overrides = {name: values or [True] for name, values in overrides.items()}  # a bare --zoh is true
+    overrides = {name: values or [True] for name, values in overrides.items()}  # a bare --zoh
     output_directory, *extra_values = overrides.pop("out", [shared.pop("out", None)])
     if extra_values:
         raise UserError(f"--out takes one directory, not also {extra_values[0]}: put the TOML file before the flags")
@@ -51,7 +51,7 @@ def read_design(file: Path | None, overrides: Grid, defaults: Grid, for_laptop: 
 
 
 def read_toml(path: Path) -> dict:
-    installed_path = Path(__file__).parent.parent / path  # the installed package includes experiments/
+    installed_path = Path(__file__).parent.parent / path  # the wheel includes experiments/
     if not path.exists() and installed_path.exists():
         path = installed_path
     try:
@@ -61,7 +61,7 @@ def read_toml(path: Path) -> dict:
 
 
 def parse_grid(table: dict, file: Path | None) -> Grid:
-    grid = {name.replace("-", "_"): value if isinstance(value, list) else [value] for name, value in table.items()}
+    grid = {name.replace("-", "_"): x if isinstance(x, list) else [x] for name, x in table.items()}
     prefix = f"{file}: " if file else ""
     for name, values in grid.items():
         if name not in vars(Config()):
@@ -72,19 +72,19 @@ def parse_grid(table: dict, file: Path | None) -> Grid:
 
 
 def select_grids(grids: list[Grid], choices: Grid) -> list[Grid]:
-    """Select the grids that have the chosen recipe, scheme and optimizer, because a grid's LRs are specific to those.
+    """Select the grids with the chosen recipe, scheme and optimizer, to which their LRs belong.
 
     A choice that matches no grid selects all of them, with the default LRs instead of the file's.
     """
 
     def contains_value(grid: Grid, name: str, value: str) -> bool:
-        recipe_defaults = [getattr(Config(recipe=recipe), name) for recipe in grid.get("recipe", ["paper"])]
+        recipe_defaults = [getattr(Config(recipe=x), name) for x in grid.get("recipe", ["paper"])]
         return value in grid.get(name, recipe_defaults)
 
     selected = []
     for values in itertools.product(*choices.values()):
         choice = dict(zip(choices, values, strict=True))
-        matching = [grid for grid in grids if all(contains_value(grid, name, value) for name, value in choice.items())]
+        matching = [x for x in grids if all(contains_value(x, *item) for item in choice.items())]
         choice_grid = {name: [value] for name, value in choice.items()}
         if matching:
             selected += [grid | choice_grid for grid in matching]
@@ -124,9 +124,9 @@ def fill_lr_grids(configs: list[Config]) -> list[Config]:
 
 
 def get_varied_settings(configs: list[Config]) -> list[str]:
-    """The settings in which the configs differ, except those that differ only through the recipe's defaults."""
+    """The settings in which the configs differ, except through the recipe's defaults alone."""
     differing = [name for name in vars(Config()) if name != "out" and len({getattr(c, name) for c in configs}) > 1]
-    explicit_names = {name for config in configs for name in get_non_default_settings(get_settings(config))}
+    explicit_names = {name for x in configs for name in get_non_default_settings(get_settings(x))}
     return [name for name in differing if name in explicit_names or name not in RECIPES["paper"]]
 
 
@@ -165,7 +165,7 @@ def shrink_grids(grids: list[Grid]) -> list[Grid]:
         }
         return sizes[name]
 
-    fixed_settings: dict[str, list] = {"head_dim": [8], "base_width": [min_width], "val_tokens": [8192]}
+    fixed_settings: Grid = {"head_dim": [8], "base_width": [min_width], "val_tokens": [8192]}
     fixed_settings |= {"data": ["builtin"], "val_data": [None], "tokenizer": ["bytes"], "max_tokens": [None]}
     shrunk_grids = []
     for grid in grids:
@@ -173,7 +173,7 @@ def shrink_grids(grids: list[Grid]) -> list[Grid]:
         for name in "width", "depth", "steps", "batch_size", "seq_len":
             shrunk_grid[name] = [shrink_value(name, value) for value in grid[name]]
         steps = shrunk_grid["steps"][0]
-        shrunk_grid["switch_step"] = [step and step * steps // grid["steps"][0] for step in grid["switch_step"]]
-        shrunk_grid["tokens_per_parameter"] = [ratio and ratio / 20 for ratio in grid["tokens_per_parameter"]]
+        shrunk_grid["switch_step"] = [x and x * steps // grid["steps"][0] for x in grid["switch_step"]]
+        shrunk_grid["tokens_per_parameter"] = [x and x / 20 for x in grid["tokens_per_parameter"]]
         shrunk_grids.append(shrunk_grid)
     return shrunk_grids

@@ -1,5 +1,6 @@
-"""The LR search of sweep.py --search and of tune.py: bracket the optimum on each proxy, from small to large."""
+"""The LR search of sweep.py --search and tune.py: bracket the optimum on each proxy in turn."""
 
+import itertools
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,15 +24,15 @@ from training.flops import count_run_flops
 
 MAX_TRIALS = 16  # LRs per proxy
 MAX_TUNING_TRIALS = 10  # in tune.py
-PLATEAU_RATIO = 1.02  # losses within this ratio of each other are within the noise, and locate no optimum
-INSTABILITY_RATIO = 1.3  # at a stable optimum, the next lower LR's loss is within this ratio of the best
+PLATEAU_RATIO = 1.02  # losses within this ratio are within the noise, and locate no optimum
+INSTABILITY_RATIO = 1.3  # at a stable optimum, the next lower LR's loss is within this ratio
 MAX_EPOCHS = 4  # up to about this many, repeated tokens are nearly as useful as new ones
 MIN_VAL_TOKENS = 2048  # with fewer, val_loss cannot rank LRs
 
-Evaluate = Callable[[list[Config]], list[float]]  # trains them concurrently; val_loss is infinite after divergence
+Evaluate = Callable[[list[Config]], list[float]]  # concurrent runs → val_loss, inf if diverged
 Trials = list[tuple[Config, float]]  # runs, each with its val_loss
 MAX_DRIFT_FACTOR = 2.5  # of the optimum, from the widest proxy to the target
-BASELINE_GRID_SIZE = 7  # the LRs of a sweep at the target width, with which the search's cost is compared
+BASELINE_GRID_SIZE = 7  # LRs of a sweep at the target width, to compare the search's cost with
 
 
 class LRGrid(NamedTuple):
@@ -46,7 +47,7 @@ OCTAVE_GRID = LRGrid(lambda index: float(f"{2.0**index:.3g}"), lambda lr: round(
 
 
 class LRSearch:
-    """The runs on a sequence of proxies, from small to large. Each proxy's search starts from the earlier ones'."""
+    """The runs on proxies, from small to large. Each search starts from the earlier results."""
 
     def __init__(self, compute_val_losses: Evaluate, grid: LRGrid = OCTAVE_GRID):
         self.compute_val_losses = compute_val_losses
@@ -56,14 +57,14 @@ class LRSearch:
     def run_trials(
         self, configs: list[Config], start_lr: float, default_lr: float | None, max_trials: int = MAX_TRIALS
     ) -> Trials:
-        """Bracket the optimum of one proxy. `configs` are its seeds. `default_lr`, if given, must be tried."""
+        """Bracket one proxy's optimum. `configs` are its seeds. `default_lr` must be tried."""
         trials: Trials = []
 
         def get_mean_losses(indices: list[int]) -> list[float]:
-            runs = [replace(config, lr=self.grid.get_lr(index)) for index in indices for config in configs]
+            runs = [replace(x, lr=self.grid.get_lr(index)) for index in indices for x in configs]
             losses = self.compute_val_losses(runs)
             trials.extend(zip(runs, losses, strict=True))
-            return [fmean(losses[start : start + len(configs)]) for start in range(0, len(losses), len(configs))]
+            return [fmean(seeds) for seeds in itertools.batched(losses, len(configs), strict=False)]
 
         default_index = None if default_lr is None else self.grid.get_nearest_index(default_lr)
         bracket_optimum(get_mean_losses, self.grid.get_nearest_index(start_lr), default_index, max_trials)
@@ -77,9 +78,8 @@ class LRSearch:
             with suppress(UserError):
                 start_lr = self.predict_lr(config).value
             default_lr = None if self.curves else param.get_default_lr(config)
-            return trials_to_curve(
-                self.run_trials([config], start_lr, default_lr, min(MAX_TUNING_TRIALS, max_trials[config]))
-            )
+            trial_limit = min(MAX_TUNING_TRIALS, max_trials[config])
+            return trials_to_curve(self.run_trials([config], start_lr, default_lr, trial_limit))
 
         self.curves |= dict(zip(max_trials, map_in_threads(tune_proxy, list(max_trials)), strict=True))
 
@@ -87,17 +87,17 @@ class LRSearch:
         """Train each once, at its predicted LR."""
         lrs = [round_lr(self.predict_lr(config)) for config in configs]
         losses = self.compute_val_losses([replace(config, lr=lr) for config, lr in zip(configs, lrs, strict=True)])
-        self.curves |= {config: {lr: loss} for config, lr, loss in zip(configs, lrs, losses, strict=True)}
+        self.curves |= {x: {lr: loss} for x, lr, loss in zip(configs, lrs, losses, strict=True)}
 
     def predict_lr(self, config: Config) -> Estimate:
         """Extrapolate the proxies' best LRs to `config`. The prior is that they do not drift."""
         curves = self.curves
         prior_std = 0.05 if config.depth_power and config.batch_power and config.steps_power else 0.12
         if param.get_scheme(config)["lr"] == 1 and config.optimizer != "sgd":
-            # Under sp, LR × width is constant instead. Its curves are noisy, so the prior gets more weight.
+            # Under sp, LR × width is constant. Its curves are noisy, so the prior weighs more.
             curves = {x: {lr * x.width / config.width: loss for lr, loss in curves[x].items()} for x in curves}
             prior_std = 0.04
-        curves_by_flops = {(count_run_flops(x),): curve for x, curve in curves.items() if len(curve) > 1}
+        curves_by_flops = {(count_run_flops(x),): curves[x] for x in curves if len(curves[x]) > 1}
         try:
             return extrapolate.predict_best_lr(curves_by_flops, {"FLOPs": count_run_flops(config)}, prior_std)
         except extrapolate.InsufficientDataError as error:
@@ -117,7 +117,7 @@ def bracket_optimum(
     default_index: int | None,
     max_trials: int = MAX_TRIALS,
 ) -> dict[int, float]:
-    """Grid index → loss, for each index tried. The indices that are certain to be needed are tried concurrently."""
+    """Grid index → loss. The indices that are certain to be needed are tried concurrently."""
     indices = [start_index - 1, start_index] + ([start_index + 1] if default_index is None else [])
     losses = dict(zip(indices, get_losses(indices), strict=True))
     while len(losses) < max_trials and (index := select_next_index(losses, start_index, default_index)) is not None:
@@ -137,8 +137,8 @@ def select_next_index(losses: dict[int, float], start_index: int, default_index:
             return neighbor
     if default_index is None:
         return None
-    if all(loss < PLATEAU_RATIO * losses[best_index] for loss in losses.values() if math.isfinite(loss)):
-        # The loss is flat both far below and far above the optimum, so widen the range in both directions.
+    if all(x < PLATEAU_RATIO * losses[best_index] for x in losses.values() if math.isfinite(x)):
+        # The loss is flat both far below and far above the optimum, so widen both ways.
         should_decrease = math.isinf(losses[max_index]) or start_index - min_index < max_index - start_index
         return min_index - 1 if should_decrease else max_index + 1
     if losses[best_index - 1] > INSTABILITY_RATIO * losses[best_index] and best_index - min_index < 3:
@@ -156,11 +156,11 @@ def trials_to_curve(trials: Trials) -> Curve:
 
 
 def format_curve(curve: Curve) -> str:
-    return ", ".join(f"{lr:g} → {loss:.4f}".replace("inf", "diverged") for lr, loss in curve.items())
+    return ", ".join(f"{lr:g} → {curve[lr]:.4f}".replace("inf", "diverged") for lr in curve)
 
 
 def find_corpus_error(corpus: Corpus, config: Config) -> str | None:
-    """An error message if `corpus` is too small for proxies to predict the run of `config`, or else None."""
+    """An error message if `corpus` is too small for proxies to predict the run, or else None."""
     if len(corpus.val) < MIN_VAL_TOKENS:
         return (
             f"too little text: validation needs {MIN_VAL_TOKENS:,} tokens, and has {len(corpus.val):,}. "
@@ -168,20 +168,21 @@ def find_corpus_error(corpus: Corpus, config: Config) -> str | None:
         )
     if config.val_tokens < MIN_VAL_TOKENS:
         return f"too few validation tokens to rank LRs: use --val-tokens {MIN_VAL_TOKENS}"
-    epochs = config.steps * config.tokens_per_step / data.count_unique_tokens(corpus).unique_token_count
+    token_count = config.steps * config.tokens_per_step
+    epochs = token_count / data.count_unique_tokens(corpus).unique_token_count
     if epochs > MAX_EPOCHS:
         return (
-            f"too little text: the run would take {epochs:.3g} epochs, and the limit is {MAX_EPOCHS}. "
-            f"Use a corpus of {math.ceil(config.steps * config.tokens_per_step / MAX_EPOCHS):,} tokens, "
+            f"too little text: the run would take {epochs:.3g} epochs, and the limit is "
+            f"{MAX_EPOCHS}. Use a corpus of {math.ceil(token_count / MAX_EPOCHS):,} tokens, "
             f"or --steps {math.floor(config.steps * MAX_EPOCHS / epochs)}"
         )
     return None
 
 
 def add_second_width(configs: list[Config]) -> list[Config]:
-    """Transfer can only be checked with two widths, so a family with one width also gets twice that width."""
-    families = [family for family in grid.group_by_family(configs) if len({config.width for config in family}) == 1]
-    return configs + [replace(config, width=2 * config.width) for family in families for config in family]
+    """Transfer needs two widths, so a family with one also gets twice that width."""
+    families = [x for x in grid.group_by_family(configs) if len({config.width for config in x}) == 1]
+    return configs + [replace(x, width=2 * x.width) for family in families for x in family]
 
 
 def check_target_width(configs: list[Config], width: int, task: Task) -> None:
@@ -192,7 +193,7 @@ def check_target_width(configs: list[Config], width: int, task: Task) -> None:
 
 
 def search_widths(family: list[Config], compute_val_losses: Evaluate) -> Trials:
-    """sweep.py --search: tune each width in increasing order, starting from the previous width's optimum."""
+    """sweep.py --search: tune each width, starting from the previous width's optimum."""
     search = LRSearch(compute_val_losses, HALF_DECADE_GRID)
     all_trials = []
     start_lr: float | None = family[0].lr

@@ -1,10 +1,10 @@
-"""The imports of the fork server, which every worker inherits. Nothing else imports this module: see __init__.py."""
+"""The imports of the fork server, which every worker inherits. See __init__.py."""
 
 import torch._dynamo.config  # noqa: F401  # torch's optimizers import Dynamo on first use
 from numba.core.registry import cpu_target
 
 import train  # noqa: F401
 from ops.cpu import delta_rule, scan  # noqa: F401
-from sweeps import report  # noqa: F401  # a worker imports its parent's main script, and with it this module
+from sweeps import report  # noqa: F401  # the main script imports it
 
 cpu_target.target_context.refresh()  # Numba otherwise does this on its first call, in every worker

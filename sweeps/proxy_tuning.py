@@ -1,8 +1,9 @@
-"""tune.py's method: train scaled-down proxies of the target run, and extrapolate its best LR and its loss.
+"""tune.py's method: train small proxies of a run, and extrapolate its best LR and its loss.
 
-The proxies shrink in width, depth, batch size and steps together, along one straight line in log space that ends
-at the target. So any drift of the best LR under a scheme, from any of the four, is a single slope along that line.
-Each proxy gets an LR search. One larger proxy trains only at its predicted LR, to constrain the loss fit.
+The proxies shrink in width, depth, batch size and steps together, along one straight line in log
+space that ends at the target. So any drift of the best LR under a scheme, from any of the four, is
+a single slope along that line. Each proxy gets an LR search. One larger proxy trains only at its
+predicted LR, to constrain the loss fit.
 """
 
 import math
@@ -19,7 +20,7 @@ from sweeps import lr_search
 from sweeps.grid import get_min_depth
 from training.flops import build_meta_model, count_run_flops
 
-# Each size scales as FLOPs to this power: at 1/1000 of the FLOPs, about 1/4 of the width and 1/7 of the steps.
+# Each size scales as FLOPs to this power: 1/1000 of the FLOPs has 1/4 of the width.
 SHRINK_EXPONENTS = {"width": 0.2, "depth": 0.12, "batch_size": 0.2, "steps": 0.28}
 MIN_WIDTH = 32
 MIN_STEPS = 100
@@ -77,7 +78,7 @@ def resize_config(target: Config, sizes: dict[str, float]) -> Config:
 
 
 def resize_width(config: Config, target_width: float) -> Config:
-    """Use the valid width nearest to `target_width`. head_dim is halved only if too few heads would fit."""
+    """The valid width nearest to `target_width`. head_dim is halved if too few heads would fit."""
     min_heads = max(2, config.kv_ratio or (4 if "A" in get_block_letters(config) else 1))
     head_dim = config.head_dim
     while head_dim % 16 == 0 and head_dim * min_heads > 1.2 * target_width:
@@ -93,7 +94,7 @@ def resize_width(config: Config, target_width: float) -> Config:
     return config
 
 
-def shrink_sizes(target: Config, min_sizes: dict[str, float], flops_ratio: float) -> dict[str, float]:
+def shrink_sizes(target: Config, min_sizes: dict, flops_ratio: float) -> dict[str, float]:
     return {
         name: max(min_sizes[name], getattr(target, name) * flops_ratio**exponent)
         for name, exponent in SHRINK_EXPONENTS.items()
@@ -101,10 +102,10 @@ def shrink_sizes(target: Config, min_sizes: dict[str, float], flops_ratio: float
 
 
 def build_proxy_config(target: Config, base_sizes: dict[str, float], flops: float) -> Config:
-    """The largest config within `flops` on the line from `base_sizes` to the target, found by bisection."""
+    """The largest config within `flops` on the line from `base_sizes` to the target."""
 
     def interpolate_config(fraction: float) -> Config:
-        sizes = {name: size * (getattr(target, name) / size) ** fraction for name, size in base_sizes.items()}
+        sizes = {name: x * (getattr(target, name) / x) ** fraction for name, x in base_sizes.items()}
         return resize_config(target, sizes)
 
     low, high = 0.0, 1.0
@@ -118,10 +119,10 @@ def build_proxy_config(target: Config, base_sizes: dict[str, float], flops: floa
 
 
 def get_effective_compute(config: Config) -> float:
-    """The x-axis of the loss fit: like FLOPs, but with a larger exponent on tokens than on parameters.
+    """The x-axis of the loss fit: like FLOPs, but tokens count more than parameters.
 
-    Widths and depths are coarsely quantized, so the proxies lie slightly off the line. In a small run, that changes
-    the loss less than it changes the FLOPs.
+    Widths and depths are coarsely quantized, so the proxies lie slightly off the line. In a small
+    run, that changes the loss less than it changes the FLOPs.
     """
     tokens = config.steps * config.tokens_per_step
     return tokens**1.5 * (count_run_flops(config) / tokens) ** 0.5
@@ -146,12 +147,12 @@ def plan_proxies(target: Config, budget: float, is_fine_tuning: bool = False) ->
     max_flops = max(max_flops, PROXY_FLOPS_RATIO * min_flops)
     candidate_flops = [max_flops / PROXY_FLOPS_RATIO**exponent for exponent in (3, 2, 1, 0)]
     proxy_flops = [flops for flops in candidate_flops if flops >= 0.99 * min_flops]
-    flops_ratio = 1.0  # halved until the line's smallest config costs no more than the first proxy's FLOPs
+    flops_ratio = 1.0  # halved until the line's smallest config fits the first proxy's FLOPs
     base_sizes = shrink_sizes(target, min_sizes, flops_ratio)
     while flops_ratio > 1e-30 and count_run_flops(resize_config(target, base_sizes)) > proxy_flops[0]:
         flops_ratio /= 2
         base_sizes = shrink_sizes(target, min_sizes, flops_ratio)
-    proxies = list(dict.fromkeys(build_proxy_config(target, base_sizes, flops) for flops in proxy_flops))
+    proxies = list(dict.fromkeys(build_proxy_config(target, base_sizes, x) for x in proxy_flops))
 
     search_flops = EXPECTED_TRIALS_PER_PROXY * sum(map(count_run_flops, proxies))
     remaining_flops = min(budget * target_flops - search_flops, target_flops / 2)
@@ -165,7 +166,7 @@ def run_proxies(plan: Plan, evaluate: lr_search.Evaluate, worker_count: int = 1)
     search = lr_search.LRSearch(evaluate)
     curves = search.curves
     while remaining := plan.proxies[len(curves) :]:
-        # A proxy occupies three workers. With more, all proxies after the first are tuned concurrently.
+        # A proxy occupies three workers. With more, the later proxies are tuned concurrently.
         configs = remaining if curves and worker_count > 3 else remaining[:1]
         spare_flops = plan.budget - search.count_spent_flops() - 3 * sum(map(count_run_flops, remaining))
         search.tune_proxies({x: 3 + int(spare_flops / len(configs) / count_run_flops(x)) for x in configs})
@@ -175,11 +176,9 @@ def run_proxies(plan: Plan, evaluate: lr_search.Evaluate, worker_count: int = 1)
     if largest_proxy := fit_largest_proxy_to_budget(plan, plan.budget - search.count_spent_flops()):
         search.train_proxies([largest_proxy])
         if min(curves[largest_proxy].values()) > 1.05 * min(curves[plan.proxies[-1]].values()):
-            raise UserError(
-                "at its predicted LR the largest proxy has a higher loss than a smaller one: raise --budget"
-            )
+            raise UserError("the largest proxy has a worse loss than a smaller one: raise --budget")
 
-    best_losses = {config: min(curve.values()) for config, curve in curves.items() if find_optimum(curve)}
+    best_losses = {x: min(curve.values()) for x, curve in curves.items() if find_optimum(curve)}
     if len(best_losses) < 2:
         raise UserError("all but one of the proxies diverged: pass a lower initial --lr")
     computes = [get_effective_compute(config) for config in best_losses]
@@ -187,26 +186,22 @@ def run_proxies(plan: Plan, evaluate: lr_search.Evaluate, worker_count: int = 1)
     target_flops = count_run_flops(plan.target)
     extrapolation_ratio = target_flops / max(map(count_run_flops, best_losses))
     notes.append(f"the loss follows the same power law up to {extrapolation_ratio:.2g}× the largest proxy's FLOPs")
-    curves_by_flops: dict[float, Curve] = {count_run_flops(config): curve for config, curve in curves.items()}
+    curves_by_flops: dict[float, Curve] = {count_run_flops(x): curves[x] for x in curves}
     return Prediction(lr, val_loss, curves_by_flops, search.count_spent_flops() / target_flops, notes)
 
 
 def fit_largest_proxy_to_budget(plan: Plan, remaining_flops: float) -> Config | None:
-    """The largest proxy, with fewer steps if it exceeds `remaining_flops`. None if it is then too small to be informative."""
+    """The largest proxy, shortened to `remaining_flops`. None if that is too small to inform."""
     if plan.largest_proxy is None:
         return None
     sizes = {name: getattr(plan.largest_proxy, name) for name in SHRINK_EXPONENTS}
-    sizes["steps"] = min(
-        plan.largest_proxy.steps, int(plan.largest_proxy.steps * remaining_flops / count_run_flops(plan.largest_proxy))
-    )
+    fraction = min(1, remaining_flops / count_run_flops(plan.largest_proxy))
+    sizes["steps"] = int(plan.largest_proxy.steps * fraction)
     if sizes["steps"] < min(MIN_STEPS, plan.proxies[0].steps):
         return None
-    largest_proxy = resize_config(plan.target, sizes)
-    return (
-        largest_proxy
-        if 1.5 * count_run_flops(plan.proxies[-1]) < count_run_flops(largest_proxy) <= remaining_flops
-        else None
-    )
+    proxy = resize_config(plan.target, sizes)
+    is_useful = 1.5 * count_run_flops(plan.proxies[-1]) < count_run_flops(proxy) <= remaining_flops
+    return proxy if is_useful else None
 
 
 def list_assumptions(plan: Plan, curves: dict[Config, Curve]) -> list[str]:
@@ -222,7 +217,7 @@ def list_assumptions(plan: Plan, curves: dict[Config, Curve]) -> list[str]:
         "only the LR was tuned, on one seed: the batch size, the weight decay and all other settings are as given",
     ]
     if any(config.head_dim != target.head_dim for config in plan.proxies):
-        notes.append(f"the narrowest proxies' smaller head_dim behaves like head_dim {target.head_dim}")
+        notes.append(f"the proxies' smaller head_dim behaves like head_dim {target.head_dim}")
     if any(map(is_on_edge, curves.values())):
         notes.append("a proxy's best LR lies just outside the range that the budget allowed")
     return notes

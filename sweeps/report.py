@@ -1,4 +1,4 @@
-"""Analyze a sweep directory or a CSV, print the result, and write report.md. No torch is imported."""
+"""Analyze a sweep or a CSV, print the result, and write report.md. No torch is imported."""
 
 import os
 import shlex
@@ -27,7 +27,7 @@ REPORTED_SETTINGS = "arch depth steps batch_size seq_len data tokenizer recipe s
 
 
 def analyse(path: str | os.PathLike, **options: Any) -> list[Group]:
-    """Return a Group per experiment in a sweep directory or a CSV. `options` are analyze.py's flags: axis="depth"."""
+    """A Group per experiment in a sweep or a CSV. `options` are analyze.py's flags."""
     path = Path(path).expanduser()
     if not (path / "sweep.json").exists():
         table_path = path / "results.csv" if path.is_dir() else path
@@ -49,14 +49,13 @@ def analyse(path: str | os.PathLike, **options: Any) -> list[Group]:
 
 
 def format_command(config: Config, script: str = "train.py", names: set[str] | None = None) -> str:
-    """The shell command that trains `config`. It has the settings in `names`, or by default all non-default ones."""
+    """The shell command for `config`, with the settings in `names`, or the non-default ones."""
     values = {"recipe": None, "arch": config.arch, "width": config.width}
     values |= get_non_default_settings(get_settings(config))
-    for name in EXECUTION_SETTINGS:
-        if name not in ("out", "allow_code_change") and getattr(config, name) != getattr(Config, name):
-            values[name] = getattr(config, name)
+    values |= {x: getattr(config, x) for x in EXECUTION_SETTINGS if getattr(config, x) != getattr(Config, x)}
     if names is not None:
-        values = {name: value for name, value in vars(config).items() if name in names - {"out", "allow_code_change"}}
+        values = {name: value for name, value in vars(config).items() if name in names}
+    values |= {"out": None, "allow_code_change": None}
     arguments = ["python", script]
     for name, value in values.items():
         text = str(value).lower() if isinstance(value, bool) else str(value)
@@ -66,8 +65,8 @@ def format_command(config: Config, script: str = "train.py", names: set[str] | N
 
 
 def format_train_command(record: dict) -> str | None:
-    """The command for a stored config, without its dtype and seed. None if Config rejects its settings."""
-    settings = {name: record[name] for name in SETTINGS if name in record and name not in ("dtype", "seed")}
+    """The command for a stored config, without dtype and seed. None if Config rejects it."""
+    settings = {x: record[x] for x in SETTINGS if x in record and x not in ("dtype", "seed")}
     try:
         config = config_from_record(settings)
     except UserError:
@@ -76,7 +75,7 @@ def format_train_command(record: dict) -> str | None:
 
 
 def describe_source(path: Path) -> list[str]:
-    """Unescaped paragraphs for report.md: the input path and, for a sweep, its shared settings and its corpora."""
+    """Unescaped paragraphs for report.md: the path, and a sweep's shared settings and corpora."""
     paragraphs = [f"The runs are from {path}."]
     if not (path / "sweep.json").exists():
         return paragraphs
@@ -89,8 +88,8 @@ def describe_source(path: Path) -> list[str]:
     if shared_settings:
         paragraphs.append(f"All have {', '.join(shared_settings)}.")
     for corpus in read_json(path / "sweep.json").get("texts", []):
-        if python_version := corpus.get("python"):
-            paragraphs.append(f"The built-in corpus is the standard library of Python {python_version}.")
+        if version := corpus.get("python"):
+            paragraphs.append(f"The built-in corpus is the standard library of Python {version}.")
         paragraphs += [f"Warning for --data {corpus['spelt']}: {warning}" for warning in corpus.get("warnings", [])]
     return list(dict.fromkeys(paragraphs))
 
@@ -119,7 +118,7 @@ def write_isoflop_figure(groups: list[Group], output_directory: Path) -> str:
 
 
 def run_analysis(path: Path, out: Path | None = None, as_json: bool = False, **options: Any) -> list[Group]:
-    """Print the analysis of `path`. The report goes to `out`, or without `as_json` to `path` if that is a directory."""
+    """Print the analysis. The report goes to `out`, or without `as_json` into `path`."""
     output_directory = out or (path if path.is_dir() and not as_json else None)
     report_path = (output_directory or path) / "report.md"
     if output_directory and report_path.exists() and not report_path.read_bytes().startswith(TITLE.encode()):
@@ -139,5 +138,5 @@ def run_analysis(path: Path, out: Path | None = None, as_json: bool = False, **o
         except OSError as error:
             if out:
                 raise
-            print(f"\nno report, because {path} cannot be written to ({error.strerror}): pass --out")
+            print(f"\nno report, because {path} is not writable ({error.strerror}): pass --out")
     return groups

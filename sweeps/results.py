@@ -1,4 +1,4 @@
-"""A sweep's runs as a table. ended.json keeps a copy of each ended run's record, so its row outlives its directory."""
+"""A sweep's runs as a table. ended.json copies each ended run, so a row outlives its directory."""
 
 import csv
 import json
@@ -6,19 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from analysis.tables import format_csv
-from config import (
-    SETTINGS,
-    Config,
-    get_non_default_settings,
-    get_settings,
-)
+from config import SETTINGS, Config, get_non_default_settings, get_settings
 from support import formats
 from support.files import hold_lock, read_json, to_json, write_text
 
 # The columns of results.csv after the settings → their keys in result.json.
-RESULT_KEYS = {"loss": "train_loss"} | {
-    name: name for name in ("val_loss", "bits_per_byte", "status", "epochs", "parameters", "tokens", "flops", "seconds")
-}
+RESULT_NAMES = "val_loss bits_per_byte status epochs parameters tokens flops seconds".split()
+RESULT_KEYS = {"loss": "train_loss"} | {name: name for name in RESULT_NAMES}
 Entry = dict[str, dict]  # a run's "config", and its "result" if it has ended or failed
 
 
@@ -32,10 +26,10 @@ def has_all_settings(record: dict) -> bool:
 
 
 def read_runs(sweep: Path, planned: list[dict] | None = None) -> dict[str, Entry]:
-    """Run name → entry. `planned` records help to recover the settings of a run of which only a row remains."""
+    """Run name → entry. `planned` records give the settings of a run that has only a row."""
     runs = read_json(sweep / "ended.json") if (sweep / "ended.json").exists() else {}
     for directory in sorted(sweep.glob("runs/*")):
-        record_paths = [path for path in (directory / "config.json", directory / "failure.json") if path.exists()]
+        record_paths = [x for x in (directory / "config.json", directory / "failure.json") if x.exists()]
         has_result = (directory / "result.json").exists()
         if record_paths and (has_result or directory.name not in runs):
             entry = runs[directory.name] = {"config": read_json(record_paths[0])}
@@ -82,9 +76,9 @@ def build_rows(runs: dict[str, Entry]) -> list[dict]:
         result = {column: entry["result"].get(key) for column, key in RESULT_KEYS.items()}
         if not has_flops:  # the two counts are never mixed
             result["flops"] = entry["result"].get("weight_flops")
-        if result["parameters"] and has_all_settings(record):  # as planned, so that a diverged run keeps its size
+        if result["parameters"] and has_all_settings(record):  # as planned, even if it diverged
             result["tokens"] = record["steps"] * record["batch_size"] * record["seq_len"]
-        result = {column: round(x, 6) if isinstance(x, float) else x for column, x in result.items()}
+        result = {key: round(x, 6) if isinstance(x, float) else x for key, x in result.items()}
         rows.append(settings | result | {name: record.get(name) for name in ("val_split", "version")} | {"run": name})
 
     # A setting that only follows from the recipe gets no column.

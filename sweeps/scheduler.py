@@ -1,4 +1,4 @@
-"""Scheduling runs on workers: the worker count, the order of the runs, and their estimated duration."""
+"""Scheduling runs on workers: the worker count, the order, and the estimated duration."""
 
 import math
 import os
@@ -34,12 +34,12 @@ MAX_WORKERS_PER_GPU = 4
 
 
 def plan_workers(device: str, requested_count: int | None, run_count: int, run_bytes: float) -> list[str | None]:
-    """Each worker's GPU id, or None on a CPU. Under torchrun, a node's processes divide its cores and GPUs."""
+    """Each worker's GPU id, or None on a CPU. Under torchrun, local ranks share the devices."""
     core_count = hardware.get_cpu_limit()
     gpus: list[str | None] = [None]
     if device == "cuda":
         visible_ids = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        gpus = [visible_ids[index] if visible_ids[0] else str(index) for index in range(torch.cuda.device_count())]
+        gpus = [visible_ids[i] if visible_ids[0] else str(i) for i in range(torch.cuda.device_count())]
         gpus = gpus[parallel.get_local_rank() % len(gpus) :: parallel.get_local_world_size()]
         # A narrow run is limited by kernel launches, so several share a GPU if its memory allows.
         max_count_by_memory = int(0.5 * get_device_memory(device) / (run_bytes + GiB))
@@ -75,14 +75,14 @@ class Scheduler:
         self.progress_bar = tqdm(total=total_cost, bar_format=bar_format, smoothing=0, disable=disable, mininterval=1)
 
     def run_configs(self, configs: list[Config]) -> list[dict]:
-        """Each config's result. The longest runs start first, so that the workers finish at about the same time."""
+        """Each config's result. The longest runs start first, so that the workers end together."""
         results: dict[Config, dict] = {}
         pending = sorted(configs, key=self.estimate_cost, reverse=True)
         while pending:
             futures = [self.executor.submit(self.run_config, config) for config in pending]
-            results |= {config: future.result() for config, future in zip(pending, futures, strict=True)}
+            results |= {x: future.result() for x, future in zip(pending, futures, strict=True)}
             pending = [config for config in pending if results[config]["status"] == "busy"]
-            time.sleep(1 if pending else 0)  # another sweep holds their locks, and may be killed before they end
+            time.sleep(1 if pending else 0)  # another sweep has locked them, and may be killed
         return [results[config] for config in configs]
 
     def run_config(self, config: Config) -> dict:
@@ -98,7 +98,8 @@ class Scheduler:
         if result["status"] == "failed":
             self.failures.append(f"{grid.format_label(config, self.label_names)}: {result['error']}")
             tqdm.write(f"failed: {self.failures[-1]}")
-            with suppress(LockBusyError, OSError), hold_lock(directory / ".lock", wait=False):  # the disk may be full
+            # The disk may be full.
+            with suppress(LockBusyError, OSError), hold_lock(directory / ".lock", wait=False):
                 write_json(directory / "failure.json", asdict(config) | result)
         else:
             (directory / "failure.json").unlink(missing_ok=True)
@@ -112,7 +113,7 @@ class Scheduler:
         """Train the configs concurrently. The loss of a run that diverged is infinite."""
         results = self.run_configs([self.directory.assign_directory(config) for config in configs])
         self.raise_failures()
-        return [result["val_loss"] if result["status"] == "done" else math.inf for result in results]
+        return [x["val_loss"] if x["status"] == "done" else math.inf for x in results]
 
     def run_grid(self, configs: list[Config]) -> None:
         remaining = [config for config in configs if not has_result(config)]
@@ -150,7 +151,7 @@ def open_scheduler(
 
 
 def map_in_threads(function: Callable, items: list, thread_count: int | None = None) -> list:
-    """For functions that wait on a scheduler. On Ctrl-C it does not join them, because the pool must stop first."""
+    """For functions that wait on a scheduler. On Ctrl-C it does not join: the pool stops first."""
     executor = ThreadPoolExecutor(thread_count or len(items))
     try:
         return list(executor.map(function, items))
@@ -171,19 +172,19 @@ def estimate_duration(configs: list[Config], scheduler: Scheduler) -> str:
         config = replace(config, lr=1e-3, seed=0, out=None, track=None)
         return replace(config, **rules, **length_settings)  # type: ignore[arg-type]
 
-    def count_tokens(config: Config) -> float:  # a validation token costs a third: it has no backward pass
+    def count_tokens(config: Config) -> float:  # a validation token has no backward pass
         val_tokens = math.ceil(config.steps / config.eval_every) * config.val_tokens
         return config.steps * config.tokens_per_step + val_tokens / 3
 
     remaining = [config for config in configs if not has_result(config)]
     trials = list(dict.fromkeys(map(build_trial, remaining)))
     with tempfile.TemporaryDirectory() as directory:
-        trial_configs = [replace(config, out=f"{directory}/{index}") for index, config in enumerate(trials)]
+        trial_configs = [replace(x, out=f"{directory}/{index}") for index, x in enumerate(trials)]
         results = dict(zip(trials, scheduler.run_configs(trial_configs), strict=True))
     for result in results.values():
         if "tokens_per_s" not in result:
             raise UserError(f"--estimate: {result.get('error', 'this task reports no tokens_per_s')}")
-    seconds = [count_tokens(config) / results[build_trial(config)]["tokens_per_s"] for config in remaining]
+    seconds = [count_tokens(x) / results[build_trial(x)]["tokens_per_s"] for x in remaining]
     duration = tqdm.format_interval(max([sum(seconds) / scheduler.pool.size, *seconds]))
     workers = format_count(scheduler.pool.size, "worker")
     return f"{len(configs)} runs, {len(remaining)} remaining: about {duration} with {workers}"

@@ -1,6 +1,6 @@
 """Worker processes. Each run gets a new one, so no state carries over from one run to the next.
 
-A worker locks its run's directory, so several sweeps, on any machines that share the directory, divide the runs.
+A worker locks its run's directory, so sweeps that share a directory divide the runs.
 """
 
 import multiprocessing
@@ -24,16 +24,16 @@ from sweeps import get_process_context
 from training.hardware import tune_allocator
 
 Trainer = Callable[[Config], dict]
-TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")  # each run is a single process
+TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")  # one process per run
 
 
 class WorkerPool:
-    """One worker slot per entry of `gpus`: a GPU's id, or None for the CPU. `run_in_worker` is thread-safe."""
+    """A slot per entry of `gpus`: a GPU's id, or None. `run_in_worker` is thread-safe."""
 
     def __init__(self, trainer: Trainer, gpus: list[str | None]):
         self.trainer = trainer
         self.source_hashes = get_source_hashes()
-        self.context = get_process_context()  # modifies os.environ, so it precedes the scheduler's threads
+        self.context = get_process_context()  # modifies os.environ, so before any thread starts
         self.size = len(gpus)
         self.free_slots: Queue[str | None] = Queue()
         for gpu in gpus:
@@ -42,7 +42,7 @@ class WorkerPool:
         self.is_stopping = False
 
     def run_in_worker(self, config: Config) -> dict:
-        """The run's result. Its status may also be `failed`, or `busy` if another process has locked the run."""
+        """The run's result. Its status may be `failed`, or `busy` if another process has it."""
         gpu = self.free_slots.get()
         try:
             for _ in range(2):  # a worker can be killed for reasons unrelated to its run
@@ -56,7 +56,7 @@ class WorkerPool:
         """None if the process was killed."""
         if self.is_stopping:
             raise KeyboardInterrupt
-        environment = {name: value for name, value in os.environ.items() if name not in TORCHRUN_VARIABLES}
+        environment = {name: x for name, x in os.environ.items() if name not in TORCHRUN_VARIABLES}
         if gpu is not None:
             environment["CUDA_VISIBLE_DEVICES"] = gpu
         receiver, sender = self.context.Pipe(duplex=False)
@@ -75,7 +75,7 @@ class WorkerPool:
         self.processes.remove(process)
         if self.is_stopping:
             raise KeyboardInterrupt
-        if result is None and process.exitcode == 1:  # an uncaught exception while importing the main script
+        if result is None and process.exitcode == 1:  # importing the main script raised
             raise UserError('a worker could not start: a script must call sweep under `if __name__ == "__main__":`')
         return result
 

@@ -22,7 +22,7 @@ from data import UNLIMITED_TOKENS, TokenCounts
 from model import BLOCKS
 from support import cli
 from support.directories import write_result
-from sweeps import budget_tuning, lr_search, throughput
+from sweeps import budget_tuning, lr_search
 from sweeps.results import build_rows
 from sweeps.workers import WorkerPool
 from training import flops
@@ -219,10 +219,10 @@ def test_dry_run_needs_no_corpus_and_states_its_throughput(capsys):
 
 def test_hours_on_this_device_use_a_cached_measurement(monkeypatch):
     config = Config(recipe="fast", arch="T", seq_len=32, device="cpu", threads=1)
-    budget, note = throughput.convert_hours(config, 1e-3, None, set())
+    budget, note = budget_tuning.convert_hours(config, 1e-3, None, set())
     assert budget > 0 and "as timed at width" in note
-    monkeypatch.setattr(throughput, "measure_flop_rate", None)
-    assert throughput.convert_hours(config, 1e-3, None, set()) == (budget, note)
+    monkeypatch.setattr(budget_tuning, "measure_flop_rate", None)
+    assert budget_tuning.convert_hours(config, 1e-3, None, set()) == (budget, note)
 
 
 @pytest.mark.parametrize(

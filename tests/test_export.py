@@ -19,7 +19,7 @@ from config import UserError
 from data.tokens import get_tokenizer
 from export import export
 from interop import writer
-from interop.tokenizer import convert_tokenizer
+from interop.writer import convert_tokenizer
 from model import BLOCKS, Model
 from sample import generate
 from train import train

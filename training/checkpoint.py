@@ -1,7 +1,8 @@
 """Checkpoints: the weights, the optimizer state, the RNG states and a reference output.
 
-Under --fsdp, each rank writes its rows of each tensor to a directory of shards. The checkpoint names that directory, and is replaced only after the directory
-is complete. Every file is loaded with `weights_only=True`, so reading a run executes nothing from it.
+Under --fsdp, each rank writes its rows of each tensor to a directory of shards. The checkpoint
+names that directory, and is replaced only after the directory is complete. Every file is loaded
+with `weights_only=True`, so reading a run executes nothing from it.
 """
 
 import math
@@ -84,7 +85,7 @@ def load_optimizer_state(checkpoint: dict, model: Model, optimizers: list[Optimi
 
 
 def check_reference_output(path: Path, checkpoint: dict, model: Model) -> None:
-    """Raise if the current code gives these weights another output than the code that trained them."""
+    """Raise if the current code gives these weights another output than they had."""
     if "reference" not in checkpoint or model.config.allow_code_change:
         return
     actual = compute_checkpoint_reference(model, checkpoint["reference"]["tokens"])
@@ -118,7 +119,7 @@ def restore_run(directory: Path, origin: dict | None, model: Model, optimizers: 
 
 
 def load_model(run: str | os.PathLike, **settings: Any) -> Model:
-    """A run's trained model, in eval mode. It computes in float32 unless `settings` has another dtype."""
+    """A run's trained model, in eval mode, and in float32 unless `settings` has a dtype."""
     directory = Path(run).expanduser()
     defaults: dict = dict.fromkeys(["fsdp", "recompute", "compile", "allow_code_change"], False)
     defaults |= dict(device="auto", dtype="float32", threads=None)
@@ -128,7 +129,7 @@ def load_model(run: str | os.PathLike, **settings: Any) -> Model:
     if config.dtype == "auto":
         config = replace(config, dtype=select_dtype(config.device))
 
-    with fork_rngs(config.device):  # seeded as in training, so a buffer outside the state_dict gets the same values
+    with fork_rngs(config.device):  # seeded as in training, for buffers outside the state_dict
         model = build_model(config, get_vocab_size(config.tokenizer))
     path = directory / CHECKPOINT_NAME
     checkpoint = read_checkpoint(path)
@@ -145,7 +146,7 @@ def load_model(run: str | os.PathLike, **settings: Any) -> Model:
 
 
 def write_checkpoint(path: Path, checkpoint: dict, shard_count: int) -> None:
-    """Every rank must call this. A sharded tensor is stored as None, and its shards under its name."""
+    """Every rank must call this. A sharded tensor is stored as None, with its shards by name."""
     errors = []
     if shard_count > 1:
         name = parallel.broadcast_from_rank0(lambda: f"shards-{uuid.uuid4().hex[:12]}")
@@ -167,7 +168,7 @@ def write_checkpoint(path: Path, checkpoint: dict, shard_count: int) -> None:
 
 
 def extract_shards(tensors: dict[str, Any], prefix: str, shards: dict[str, Tensor]) -> dict:
-    """Move this rank's shard of each sharded tensor into `shards`. Returns `tensors` with None for those."""
+    """Move this rank's shards into `shards`. Returns `tensors` with None in their place."""
     sharded_names = [name for name, x in tensors.items() if parallel.is_sharded(x)]
     shards |= {prefix + name: tensors[name].to_local() for name in sharded_names}
     return tensors | dict.fromkeys(sharded_names)
@@ -185,11 +186,11 @@ def save_archive(path: Path, value: dict) -> str | None:
 
 
 def remove_unused_shards(directory: Path) -> None:
-    """Delete the shards that no checkpoint names: those of a replaced checkpoint, or of an interrupted save."""
-    shard_directories = [path for path in directory.glob("shards-*") if re.fullmatch("shards-[0-9a-f]{12}", path.name)]
+    """Delete the shards that no checkpoint names: replaced ones, or an interrupted save's."""
+    shard_directories = [x for x in directory.glob("shards-*") if re.fullmatch(r"shards-[0-9a-f]{12}", x.name)]
     checkpoint_paths = filter(Path.exists, (directory / CHECKPOINT_NAME, directory / BRANCH_NAME))
     if shard_directories:
-        used_names = [load_archive(path, verify_checksums=False).get("shards") for path in checkpoint_paths]
+        used_names = [load_archive(x, verify_checksums=False).get("shards") for x in checkpoint_paths]
         for path in shard_directories:
             if path.name not in used_names:
                 shutil.rmtree(path, ignore_errors=True)
@@ -204,7 +205,7 @@ def load_archive(path: Path, verify_checksums: bool) -> dict:
 
 
 def read_checkpoint(path: Path, verify_checksums: bool = True) -> dict:
-    """If it is sharded, its entry `read_shards` is a function from a tensor's name to its shards, in order."""
+    """If it is sharded, its entry `read_shards` maps a tensor's name to its shards."""
     try:
         checkpoint = load_archive(path, verify_checksums)
         if "shard_count" in checkpoint:
@@ -222,7 +223,7 @@ def read_checkpoint(path: Path, verify_checksums: bool = True) -> dict:
 
 
 def load_tensor(checkpoint: dict, name: str, stored: Tensor | None, reference: Any) -> Tensor:
-    """The stored tensor, on the device of `reference`. If that is sharded, only this rank's rows are read."""
+    """The stored tensor, on the device of `reference`: only this rank's rows, if it is sharded."""
     shards = checkpoint["read_shards"](name) if stored is None else [stored]
     shape = (sum(map(len, shards)), *shards[0].shape[1:]) if shards[0].ndim else ()
     if not parallel.is_sharded(reference) or shape != reference.shape:

@@ -1,4 +1,4 @@
-"""train.py --dry-run: each tensor's rule, and the run's cost, here or on named GPUs. No weights are allocated."""
+"""train.py --dry-run: each tensor's rule, and the run's cost. No weights are allocated."""
 
 import math
 from dataclasses import replace
@@ -15,7 +15,7 @@ from training.hardware import describe_hardware, select_device
 from training.memory import GiB, get_device_memory, plan_memory
 from training.resolve import fill_derived_settings, resolve_dtype
 
-# The largest value at which each recipe's LR is known to transfer: from the hybrid study, and from docs/results.md.
+# The limits up to which each recipe's LR is known to transfer: the hybrid study's, and ours.
 MEASURED_LIMITS = {
     "paper": dict(width=2048, depth=32),
     "fast": dict(width=256, depth=16, tokens_per_step=4608, steps=1600),
@@ -47,7 +47,7 @@ def print_dry_run(config: Config, gpu_name: str | None = None, gpu_count: int | 
         print(f"time: {hours:.3g} hours, at an assumed MFU of {hardware.ASSUMED_MFU:.0%}")
     limits = MEASURED_LIMITS.get(config.recipe, {})
     sizes = {name: getattr(config, name) for name in limits}
-    exceeded_limits = [f"{name} {size:,} > {limits[name]:,}" for name, size in sizes.items() if size > limits[name]]
+    exceeded_limits = [f"{k} {size:,} > {limits[k]:,}" for k, size in sizes.items() if size > limits[k]]
     if exceeded_limits:
         print(f"beyond what the recipe {config.recipe} was measured on: {', '.join(exceeded_limits)}")
     print(f"parameters: {count_parameters(model)}")

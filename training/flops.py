@@ -24,7 +24,7 @@ MATMUL_ROLES = ("hidden", "output", "B", "C", "dt")
 
 
 def build_meta_model(config: Config) -> Model:
-    """The model's shapes, with no storage. It is cached, and shared by configs that differ in LR or seed."""
+    """The model's shapes, with no storage. Configs that differ in LR or seed share it."""
     config = replace(
         config, lr=AUTO, seed=0, out=None, fsdp=AUTO, shard_count=AUTO, tokenizer=data.get_tokenizer_name(config)
     )
@@ -48,22 +48,22 @@ def count_extra_embeddings(model: Model) -> int:
 
 
 def count_matmul_weights(model: Model) -> int:
-    """The weights that every token is multiplied by: the head's are included, and the lookup tables' are not."""
+    """The weights that multiply every token: the head's, but not the lookup tables'."""
     roles = find_roles(model, model.config)
-    tensors = [tensor for name, tensor in model.named_parameters() if roles[name].name in MATMUL_ROLES]
+    tensors = [x for name, x in model.named_parameters() if roles[name].name in MATMUL_ROLES]
     return sum(tensor.numel() for tensor in tensors) + model.head.weight.numel()
 
 
 def count_mixing_flops(layer: nn.Module, seq_len: int) -> int:
-    """A layer's forward FLOPs per token, apart from its weight matrices. A layer of yours can set `mixing_flops`."""
+    """Forward FLOPs per token, apart from weight matrices. Your layer can set `mixing_flops`."""
     if hasattr(layer, "mixing_flops"):
         return int(layer.mixing_flops)  # type: ignore[arg-type]
-    if isinstance(layer, layers.Attention):  # q·k and the sum of values, over seq_len / 2 keys on average
+    if isinstance(layer, layers.Attention):  # q·k and Σ v, over seq_len / 2 keys on average
         return 2 * seq_len * layer.q.out_features
     if isinstance(layer, layers.Conv):
         return 2 * layer.taps.numel()
 
-    # A recurrence costs a few operations per element of its state: 1 to decay it, 2 to update it, and 2 to read it.
+    # Per element of a recurrence's state: 1 operation to decay it, 2 to update it, 2 to read it.
     if isinstance(layer, layers.Mamba1):  # and 2 for each element's own decay, exp(Δ·A)
         return 7 * layer.A_log.numel()
     if isinstance(layer, mamba2.Mamba2 | mamba3.Mamba3):
@@ -77,7 +77,7 @@ def count_mixing_flops(layer: nn.Module, seq_len: int) -> int:
 
 def count_token_flops(config: Config) -> int:
     """The backward pass costs twice the forward pass."""
-    model = build_meta_model(replace(config, steps=1, batch_size=1))  # runs of any length share this cached model
+    model = build_meta_model(replace(config, steps=1, batch_size=1))  # cached for any length
     mixing_flops = sum(count_mixing_flops(layer, config.seq_len) for layer in model.modules())
     return 3 * (2 * count_matmul_weights(model) + mixing_flops)
 

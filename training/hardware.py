@@ -30,7 +30,7 @@ GPUS_PER_NODE = 8  # assumed in a plan
 
 
 def select_device(name: str) -> Any:
-    """`auto` never selects mps, for which there are no kernels: the CPU of the same machine is faster."""
+    """`auto` never selects mps: it has no kernels, so the same machine's CPU is faster."""
     if name == "cpu" or (name == "mps" and torch.backends.mps.is_available() and parallel.get_world_size() == 1):
         return name
     if name != "mps":
@@ -45,7 +45,7 @@ def select_device(name: str) -> Any:
 
 @cache  # torch emits its warning only on the first call
 def find_gpu_error() -> str | None:
-    """The reason that an installed GPU is unusable, or None. It prevents a silent fallback to the CPU."""
+    """Why an installed GPU is unusable, or None. It prevents a silent fallback to the CPU."""
     with warnings.catch_warnings(record=True) as caught_warnings:
         warnings.simplefilter("always")
         is_available = torch.cuda.is_available()
@@ -113,7 +113,7 @@ def use_threads(thread_count: int) -> Iterator[None]:
 
 
 def tune_allocator() -> None:
-    """Stop glibc from returning large blocks to the system, which makes every step fault the same pages in again.
+    """Stop glibc from returning large blocks to the system: every step would fault them in again.
 
     With several ranks, memory matters more, so large blocks are always returned.
     This affects the whole process, so only commands and workers call it.
@@ -131,7 +131,7 @@ def get_cpu_limit() -> int:
     affinity_count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else host_core_count
     slurm_cpu_count = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or affinity_count
     rank_count = parallel.get_local_world_size()
-    # Under srun each rank is a task with its own CPUs. Under torchrun the node's ranks share one task.
+    # Under srun each rank is a task with its own CPUs. Under torchrun the ranks share one task.
     is_task_per_rank = "SLURM_CPUS_PER_TASK" in os.environ and "LOCAL_WORLD_SIZE" not in os.environ
     ranks_per_task = 1 if is_task_per_rank else rank_count
     limits = [host_core_count / rank_count, min(affinity_count, int(slurm_cpu_count)) / ranks_per_task]
@@ -204,6 +204,6 @@ def get_gpu(name: str) -> GPU:
 
 
 def identify_gpu() -> GPU | None:
-    """The current CUDA device's entry. Another variant of a GPU, or a MIG slice, has another name, and gives None."""
+    """The current CUDA device's entry. None for another variant of a GPU, or a MIG slice."""
     name = torch.cuda.get_device_name().removeprefix("NVIDIA ")
     return next((gpu for gpu in GPUS if re.fullmatch(gpu.cuda_name, name)), None)

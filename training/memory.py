@@ -1,6 +1,7 @@
 """Estimating a run's memory, and from it whether to shard the model and how to split the batch.
 
-The activations are measured: one block of each type runs forward, and the tensors that it saves are counted.
+The activations are measured: one block of each type runs forward, and the tensors that it saves are
+counted.
 """
 
 import io
@@ -27,14 +28,14 @@ from training.flops import build_meta_model, count_parameters
 
 GiB = 2**30
 MAX_CPU_ACTIVATION_BYTES = 2 * GiB  # larger micro-batches are no faster on a CPU
-MAX_MODEL_FRACTION = 0.8  # of the device's memory, for the model and one sequence. Above it, the model is sharded
+MAX_MODEL_FRACTION = 0.8  # of the memory, for the model and one sequence; more is sharded
 MAX_MEASURED_ELEMENTS = 2**22  # seq_len × width. A larger block is measured on the meta device
-UNFUSED_BYTES_PER_LOGIT = 24  # float32 logits, their log-softmax, another term such as a z-loss, and three gradients
+UNFUSED_BYTES_PER_LOGIT = 24  # float32 logits, log-softmax, a z-loss or such, and 3 gradients
 AUTOCAST_FUNCTIONS = "linear matmul __matmul__ mm bmm einsum conv1d scaled_dot_product_attention".split()
 
 
 class MetaAutocast(TorchFunctionMode):
-    """Makes meta tensors save what a GPU's would. torch has neither autocast nor flash attention for them."""
+    """Makes meta tensors save what a GPU's would: they lack autocast and flash attention."""
 
     def __init__(self, dtype: torch.dtype):
         super().__init__()
@@ -62,19 +63,20 @@ def count_saved_bytes(model: Model, tokens: Tensor) -> int:
 
 
 def measure_block_bytes(config: Config, device: str) -> int:
-    """What a model of one block saves for the backward pass, per sequence. The meta device stands for a GPU."""
+    """What a one-block model saves for backward, per sequence. `meta` stands for a GPU."""
     with fork_rngs("cpu" if device == "meta" else device):
         with torch.device("meta" if device == "meta" else "cpu"):
             model = Model(config, vocab_size=2)
         if device == "meta":
             dtype = getattr(torch, config.dtype)
             model.autocast = partial(MetaAutocast, dtype)  # type: ignore[assignment]
-            for norm in model.get_submodule("blocks.0.norms").children():  # in place of `to_autocast_dtype`
+            for norm in model.get_submodule("blocks.0.norms").children():  # as in `Block`
                 norm.register_forward_hook(lambda module, inputs, output: output.to(dtype))
         else:
             param.initialise(model.to(device), config)
         tokens = torch.zeros(2, config.seq_len, dtype=torch.long, device=device)
-        return count_saved_bytes(model, tokens) - count_saved_bytes(model, tokens[:1])  # the weights cancel
+        # The weights cancel.
+        return count_saved_bytes(model, tokens) - count_saved_bytes(model, tokens[:1])
 
 
 def measure_sequence_bytes(config: Config, device: str = "meta") -> int:
@@ -100,17 +102,18 @@ def measure_sequence_bytes(config: Config, device: str = "meta") -> int:
     with redirect_stderr(io.StringIO()):  # the message is printed when the real model is built
         is_fused = verify_fused_loss(model, device)
     loss_bytes = 0 if is_fused else UNFUSED_BYTES_PER_LOGIT * len(model.head.weight) * config.seq_len
-    return saved_bytes + largest_block_bytes + loss_bytes  # a block's backward pass takes as much as it saved
+    # A block's backward pass takes as much as it saved.
+    return saved_bytes + largest_block_bytes + loss_bytes
 
 
 def estimate_model_bytes(config: Config, world_size: int = 1, shard_count: int = 1) -> int:
-    """Per device: the weights, the gradients, the optimizer state, and the buffers of the fused loss."""
+    """Per device: the weights, gradients and optimizer state, and the fused loss's buffers."""
     model = build_meta_model(config)
     head = model.head.weight
     dtype = torch.bfloat16 if config.dtype == "bfloat16" else torch.float32
     max_logit_count = get_max_chunk_logits(torch.device(config.device), dtype, len(head))
     loss_bytes = dtype.itemsize * min(max_logit_count, config.tokens_per_step * len(head)) + 8 * head.numel()
-    if shard_count > 1:  # the head and two other units are gathered, each with a gradient and a buffer
+    if shard_count > 1:  # the head and two units are gathered, each with a gradient and a buffer
         unit_size = max(map(count_parameters, [model.embedding, *model.blocks]))
         return loss_bytes + 18 * count_parameters(model) // shard_count + 12 * (head.numel() + 2 * unit_size)
     # With micro-batches, DDP holds the accumulated gradients in addition to its buckets.
@@ -122,7 +125,7 @@ def get_device_memory(device: str) -> int:
 
 
 def select_shard_count(config: Config, world_size: int, node_size: int, max_model_bytes: float) -> int:
-    """The fewest ranks over which the model fits: one, a node's, or all. Gathering within a node is faster."""
+    """The fewest ranks over which the model fits: one, a node's, or all."""
     if config.fsdp is False or world_size == 1:
         return 1
     if config.shard_count:
@@ -140,11 +143,12 @@ def select_shard_count(config: Config, world_size: int, node_size: int, max_mode
 def plan_memory(
     config: Config, world_size: int, node_size: int, device_bytes: int, measuring_device: str = "meta"
 ) -> tuple[Config, int]:
-    """`config` with `fsdp`, `shard_count` and `micro_batch`, and its peak bytes. Raises if no sequence fits."""
+    """`config` with `fsdp`, `shard_count` and `micro_batch`, and its peak bytes."""
     if config.batch_size < world_size:
         raise UserError(f"--batch-size {config.batch_size} is less than the number of processes, {world_size}")
     sequence_bytes = 0
-    if estimate_model_bytes(config, world_size, world_size) <= device_bytes:  # otherwise a block may not fit either
+    # Otherwise a block may not fit either.
+    if estimate_model_bytes(config, world_size, world_size) <= device_bytes:
         sequence_bytes = measure_sequence_bytes(config, measuring_device)
     shard_count = select_shard_count(config, world_size, node_size, MAX_MODEL_FRACTION * device_bytes - sequence_bytes)
     model_bytes = estimate_model_bytes(config, world_size, shard_count)

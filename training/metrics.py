@@ -1,11 +1,16 @@
-"""A run's metrics: its log, its progress bar, the divergence rule, and when to stop or save."""
+"""A run's progress: its losses, its log and the copy for --track, and when to save or stop."""
 
 import math
+import shutil
 import statistics
 import sys
 import time
-from contextlib import ExitStack
-from typing import Any, Self
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -14,7 +19,7 @@ from tqdm import tqdm
 
 import data
 import parallel
-from config import DIVERGED_LOSS
+from config import DIVERGED_LOSS, Config
 from model import Model
 from optim import get_cooldown_steps, get_scheduled_lr
 from support.cli import defer_stop_signals
@@ -25,13 +30,13 @@ from training import hardware
 from training.checkpoint import save_checkpoint
 from training.flops import count_step_flops, count_token_flops
 from training.run import Run
-from training.tracking import Tracker
 
-DIVERGENCE_STEP_COUNT = 50  # consecutive steps above DIVERGED_LOSS that stop a run. One loss spike does not
+DIVERGENCE_STEP_COUNT = 50  # this many steps in a row above DIVERGED_LOSS stop a run
+EVENT_FILE_SUFFIX = ".nanohybrid"  # tells our files from other programs'
 
 
 class Metrics:
-    """Each step's loss stays on the device until `flush_pending`, so logging rarely synchronizes with the GPU."""
+    """Each loss stays on the device until `flush_pending`, so logging rarely waits for the GPU."""
 
     def __init__(self, run: Run, state: dict):
         config = self.config = run.config
@@ -39,7 +44,7 @@ class Metrics:
         self.log: list[dict] = state.get("log", [])
         self.throughputs: list[float] = state.get("speeds", [])  # tokens per second
         self.pending: list[Tensor] = []
-        self.written_count = min(len(self.log), config.steps - 1)  # the last line is written with its val_loss
+        self.written_count = min(len(self.log), config.steps - 1)  # the last line awaits val_loss
         self.signals: list[int] = []
         self.diverged = False
         self.interrupted = False
@@ -54,7 +59,7 @@ class Metrics:
         self.progress_bar: tqdm | None = None
         gpu = hardware.identify_gpu() if config.device == "cuda" and config.dtype == "bfloat16" else None
         peak_flops = gpu and gpu.peak_flops * parallel.get_world_size()
-        self.peak_tokens_per_s = peak_flops and peak_flops / count_token_flops(config)  # at an MFU of 1
+        self.peak_tokens_per_s = peak_flops and peak_flops / count_token_flops(config)  # at MFU 1
 
     def __enter__(self) -> Self:
         written_lines = self.log[: self.written_count]
@@ -83,7 +88,8 @@ class Metrics:
     def add_step(self, loss_and_norm: Tensor) -> None:
         self.pending.append(loss_and_norm)
         is_periodic = self.step % self.flush_interval == 0 or self.step % self.config.eval_every == 0
-        is_signaled = self.signals and parallel.get_world_size() == 1  # several ranks must flush at the same step
+        # Several ranks must flush at the same step.
+        is_signaled = self.signals and parallel.get_world_size() == 1
         if is_periodic or is_signaled or self.step in (self.branch_step, self.config.steps):
             self.flush_pending()
 
@@ -91,12 +97,12 @@ class Metrics:
         """A mixture's loss is the weighted mean of its sources' losses."""
         components = data.list_val_components(self.run.corpus, self.config)
         losses = {x.name: compute_val_loss(model, self.config, x.corpus) for x in components}
-        self.log[-1]["val_loss"] = sum(component.weight * losses[component.name] for component in components)
+        self.log[-1]["val_loss"] = sum(x.weight * losses[x.name] for x in components)
         if self.run.corpus.components and not self.config.val_data:
             self.log[-1]["val_loss_by_source"] = losses
 
     def flush_pending(self) -> None:
-        """Move the pending steps into the log. All ranks get the same values, and so make the same decisions."""
+        """Move the pending steps into the log. All ranks get the same values, and decide alike."""
         values = torch.stack(self.pending)
         self.pending = []
         is_save_due = time.perf_counter() - self.last_save_time >= self.config.save_every
@@ -131,7 +137,7 @@ class Metrics:
         self.interval_start = time.perf_counter()
 
     def update_progress_bar(self) -> None:
-        if self.progress_bar is None:  # created after the first steps, so that compilation does not distort the ETA
+        if self.progress_bar is None:  # late, so that compiling does not distort the ETA
             interval = 0.1 if sys.stderr.isatty() else 5
             options: dict = dict(unit="step", disable=self.run.quiet, dynamic_ncols=True, mininterval=interval)
             self.progress_bar = tqdm(total=self.config.steps, initial=self.step, **options)
@@ -169,16 +175,95 @@ def format_json_lines(log: list[dict]) -> str:
 
 def has_diverged(log: list[dict]) -> bool:
     last_line = log[-1]
-    # If the squares in a norm overflow, its output is zero: the loss is ln(vocab_size), and the gradient is zero.
+    # If a norm's squares overflow, its output is 0: the loss is ln(vocab_size), with no gradient.
     if not math.isfinite(last_line["loss"]) or (last_line["grad_norm"] == 0 and last_line["loss"] > 1):
         return True
     recent_lines = log[-DIVERGENCE_STEP_COUNT:]
-    return len(log) >= DIVERGENCE_STEP_COUNT and all(line["loss"] > DIVERGED_LOSS for line in recent_lines)
+    return len(log) >= DIVERGENCE_STEP_COUNT and all(x["loss"] > DIVERGED_LOSS for x in recent_lines)
 
 
 def summarize_losses(losses: list[float], val_loss: float, planned_steps: int) -> dict:
-    """A run's status and final losses. `train_loss` is the mean over the last 5% of `planned_steps`."""
+    """A run's status and losses. `train_loss` is the mean over the last 5% of `planned_steps`."""
     train_loss = statistics.fmean(losses[-max(1, round(0.05 * planned_steps)) :])
     if train_loss <= DIVERGED_LOSS and math.isfinite(val_loss):
         return {"status": "done", "train_loss": train_loss, "val_loss": val_loss, "steps": len(losses)}
     return {"status": "diverged", "train_loss": None, "val_loss": None, "steps": len(losses)}
+
+
+class Backend(NamedTuple):
+    log_metrics: Callable[[int, dict], Any]
+    close: Callable[[], Any]
+
+
+def open_tensorboard(config: Config, directory: Path) -> Backend:
+    from torch.utils.tensorboard import SummaryWriter
+
+    for event_file in (directory / "tensorboard").glob(f"events.out.tfevents.*{EVENT_FILE_SUFFIX}"):
+        event_file.unlink()
+    writer = SummaryWriter(str(directory / "tensorboard"), flush_secs=10, filename_suffix=EVENT_FILE_SUFFIX)
+
+    def log_metrics(step: int, metrics: dict) -> None:
+        for name, value in metrics.items():
+            writer.add_scalar(name, value, step)
+
+    return Backend(log_metrics, writer.close)
+
+
+def open_wandb(config: Config, directory: Path) -> Backend:
+    import wandb
+
+    directory = directory.resolve()  # the wandb service process has its own working directory
+    id_file = directory / "wandb_id.txt"
+    if not id_file.exists():
+        write_text(id_file, uuid.uuid4().hex[:16])
+    run_id = id_file.read_text().strip()
+    for offline_run in (directory / "wandb").glob(f"offline-run-*-{run_id}"):  # cannot be resumed
+        shutil.rmtree(offline_run)
+    # `create_new` leaves any active run of the caller open.
+    options: dict = dict(resume="allow", reinit="create_new", name=directory.name, dir=directory)
+    run = wandb.init(id=run_id, config=asdict(config), **options)
+    first_new_step = run.step  # online, the server already has the earlier steps
+
+    def log_metrics(step: int, metrics: dict) -> None:
+        if step >= first_new_step:
+            run.log(metrics, step=step, commit=True)
+
+    return Backend(log_metrics, run.finish)
+
+
+class Tracker:
+    """Sends the lines of the log to the backend of --track.
+
+    A run that resumes sends its log again from step 1, so the curve has no gap and no overlap.
+    """
+
+    def __init__(self, config: Config, directory: Path, log: list[dict], enabled: bool):
+        self.name = config.track
+        self.backend: Backend | None = None
+        if enabled and self.name:
+            with self.disable_on_error():
+                self.backend = (open_tensorboard if self.name == "tensorboard" else open_wandb)(config, directory)
+        self.send_lines(log)
+
+    def send_lines(self, lines: list[dict]) -> None:
+        if self.backend:
+            with self.disable_on_error():
+                for line in lines:
+                    by_source = {f"val_loss/{name}": x for name, x in line.get("val_loss_by_source", {}).items()}
+                    metrics = {
+                        k: x for k, x in (line | by_source).items() if isinstance(x, int | float) and math.isfinite(x)
+                    }
+                    self.backend.log_metrics(int(metrics.pop("step")), metrics)
+
+    def close(self) -> None:
+        if self.backend:
+            with self.disable_on_error():
+                self.backend.close()
+
+    @contextmanager
+    def disable_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.backend = None
+            print(f"--track {self.name} failed, and training continues without it: {error!r}", file=sys.stderr)

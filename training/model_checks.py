@@ -18,7 +18,7 @@ from training.flops import build_meta_model, count_parameters
 
 TOLERANCE = 2e-4  # the largest relative error at one position, in float32
 MAX_LENGTH = 256  # of a test sequence
-MAX_CHECK_FLOPS = 4e9  # of one forward pass. A large model gets shorter sequences, to stay under a second
+MAX_CHECK_FLOPS = 4e9  # of one forward pass, so a large model gets shorter sequences
 VOCAB_SIZE = 256
 SHORT_SEQ_LEN = 8  # of the copy that tests the cache beyond the training length
 
@@ -41,13 +41,13 @@ def shrink_config(config: Config) -> Config:
 
 @torch.no_grad()
 def add_noise(tensors: Iterable[Tensor]) -> None:
-    """An element that starts at or near zero would zero the outputs and the gradients that it multiplies."""
+    """An element at or near zero would zero the outputs and gradients that it multiplies."""
     for tensor in tensors:
         tensor.add_(torch.randn_like(tensor), alpha=tensor.shape[-1] ** -0.5 if tensor.ndim > 1 else 0.1)
 
 
 def build_test_model(config: Config) -> Model:
-    """A small model with the blocks of `config` and no zero weight. `config.device` must be resolved."""
+    """A small model with the blocks of `config`, and no zero weight."""
     config = replace(shrink_config(config), compile=False)
     with fork_rngs("cpu"):
         seed_rngs(0, "cpu")
@@ -67,7 +67,7 @@ def iterate_layers(model: Model) -> Iterator[tuple[str, nn.Module]]:
 
 @torch.no_grad()
 def record_outputs(model: Model, chunks: list[Tensor], cache: dict | None = None) -> dict[str, Tensor]:
-    """The output of each layer, in the order of execution, and last that of the model. Each is (b, l, d)."""
+    """Each layer's output in the order of execution, and last the model's. Each is (b, l, d)."""
     outputs: dict[str, list[Tensor]] = {}
     hooks = []
     for name, layer in iterate_layers(model):
@@ -85,7 +85,7 @@ def record_outputs(model: Model, chunks: list[Tensor], cache: dict | None = None
         for hook in hooks:
             hook.remove()
     shape = torch.cat(hidden, 1).shape[:2]
-    merged = {name: torch.cat(parts, 1) for name, parts in (outputs | {"the model": hidden}).items()}
+    merged = {name: torch.cat(x, 1) for name, x in (outputs | {"the model": hidden}).items()}
     return {name: x for name, x in merged.items() if x.shape[:2] == shape}
 
 
@@ -102,10 +102,11 @@ def make_test_tokens(model: Model, row_count: int, seed: int = 0) -> Tensor:
 
 
 def find_noncausal_layer(model: Model) -> str | None:
-    """The first layer whose output changes when only later tokens change. It runs in training mode."""
+    """The first layer whose output, in training mode, changes when only later tokens do."""
     tokens = make_test_tokens(model, 3)
     length = tokens.shape[1]
-    prefix_lengths = torch.tensor([1, length // 2 | 1, length - 1], device=tokens.device)  # odd: inside any chunk
+    # An odd length ends inside any chunk.
+    prefix_lengths = torch.tensor([1, length // 2 | 1, length - 1], device=tokens.device)
     is_prefix = torch.arange(length, device=tokens.device) < prefix_lengths[:, None]
     if not is_prefix.any():
         return None
@@ -115,7 +116,7 @@ def find_noncausal_layer(model: Model) -> str | None:
     repeated = None
     for name in expected:
         error = measure_errors(actual[name], expected[name])[is_prefix].max()
-        if error > TOLERANCE:  # a layer with its own counter or generator also differs on the same tokens
+        if error > TOLERANCE:  # a layer with a counter or a generator always differs
             repeated = repeated or record_outputs(model, [tokens])
             if error > 10 * measure_errors(repeated[name], expected[name]).max():
                 return name
@@ -141,10 +142,10 @@ def use_float32(model: Model) -> Iterator[None]:
 
 
 def find_inconsistent_cache(model: Model) -> str | None:
-    """The first layer whose output with `context.cache` differs from that of the full forward pass."""
+    """The first layer whose output with `context.cache` differs from the full pass's."""
     if layer := compare_cached_outputs(model, make_test_tokens(model, 1)):
         return layer
-    with suppress(Exception):  # a layer may need its training length, and then cannot generate beyond it either way
+    with suppress(Exception):  # a layer that needs its training length cannot exceed it anyway
         small_model = build_test_model(replace(model.config, seq_len=SHORT_SEQ_LEN))
         tokens = torch.arange(3 * SHORT_SEQ_LEN, device=model.config.device)[None]
         return compare_cached_outputs(small_model, tokens)
@@ -160,14 +161,14 @@ def compare_cached_outputs(model: Model, tokens: Tensor) -> str | None:
             actual = record_outputs(model, list(tokens.tensor_split(boundaries, 1)), {})
         except Exception as error:
             return f"the layer that raises {error!r} with a cache"
-    errors = {name: measure_errors(actual[name], expected[name]).max() for name in expected if name in actual}
+    errors = {x: measure_errors(actual[x], expected[x]).max() for x in expected if x in actual}
     if errors["the model"] <= TOLERANCE:
         return None
     return next(name for name, error in errors.items() if not error <= TOLERANCE)
 
 
 def compute_reference_logits(model: Model, tokens: Tensor, position_count: int | None = None) -> Tensor:
-    """The output that is stored with a model's weights: the first 32 logits at the last positions."""
+    """What is stored with a model's weights: the first 32 logits at the last positions."""
     device = model.head.weight.device
     with evaluation_mode(model), use_float32(model), torch.autocast(device.type, enabled=False):
         seed_rngs(0, device.type)

@@ -27,11 +27,11 @@ from training.hardware import (
 from training.memory import get_device_memory, plan_memory
 
 BLOCKS_WITH_CPU_KERNELS = set("TMHNFADP")  # on a CPU, torch.compile barely speeds these up
-MIN_PARALLEL_STEP_FLOPS = 2e9  # in a smaller step, waking a thread takes as long as the work that it saves
+MIN_PARALLEL_STEP_FLOPS = 2e9  # below this, waking a thread costs as much as it saves
 
 
 def resolve_config(config: Config, record: dict | None = None) -> Config:
-    """Fill in and validate `config` for this machine. A run that resumes keeps the resolved values in its `record`."""
+    """Fill in and validate `config` for this machine. A resumed run keeps its `record`'s values."""
     config = replace(fill_derived_settings(config), device=select_device(config.device))
     check_tracker_installed(config.track)
     missing_dependency = find_missing_compile_dependency(config.device)
@@ -49,7 +49,8 @@ def resolve_config(config: Config, record: dict | None = None) -> Config:
         config = replace(config, threads=min(stored.get("threads") or default_count, thread_limit))
     if config.compile is AUTO:
         config = replace(config, compile=stored.get("compile", should_compile(config)) and not missing_dependency)
-    if config.fsdp in (AUTO, stored.get("fsdp")) and config.shard_count is AUTO:  # else the stored plan may not fit
+    # Under other flags, the stored plan may not fit.
+    if config.fsdp in (AUTO, stored.get("fsdp")) and config.shard_count is AUTO:
         config = replace(config, micro_batch=config.micro_batch or stored.get("micro_batch", AUTO))
         config = replace(config, fsdp=stored.get("fsdp", config.fsdp), shard_count=stored.get("shard_count", AUTO))
     if config.device == "cuda" and parallel.get_world_size() > 1:
@@ -64,7 +65,7 @@ def resolve_dtype(config: Config, stored_dtype: Any = None) -> Config:
 
 
 def fill_derived_settings(config: Config) -> Config:
-    """The part of `resolve_config` that is the same on every machine. It suffices to name a run or plan a sweep."""
+    """The part of `resolve_config` that is the same on every machine, which names a run."""
     model = build_meta_model(config)
     parameter_count = count_parameters(model) - count_extra_embeddings(model)
     steps = config.steps

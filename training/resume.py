@@ -42,7 +42,7 @@ FINE_TUNING_LR_FACTOR = 0.3  # relative to the LR for training from scratch
 def build_requested_config(
     config: Config | None, settings: dict, extend: str | os.PathLike | None, init_from: str | os.PathLike | None
 ) -> tuple[Config, dict | None]:
-    """Combine `train`'s arguments into one config. Also returns the `origin` entry of config.json."""
+    """Combine `train`'s arguments into one config. Also returns config.json's `origin`."""
     build_cached_meta_model.cache_clear()  # a script may have changed `BLOCKS` since its last run
     if unknown_names := settings.keys() - vars(Config()).keys():
         raise UserError(f"{unknown_names.pop()} is not a setting")
@@ -95,7 +95,7 @@ def use_stored_tokenizer(config: Config) -> Config:
 
 
 def hash_checkpoint(path: Path, is_extension: bool) -> str:
-    with zipfile.ZipFile(path) as archive:  # the tensors' checksums identify them without reading them
+    with zipfile.ZipFile(path) as archive:  # the tensors' checksums identify them
         return hash_repr([is_extension, *(entry.CRC for entry in archive.infolist() if "/data/" in entry.filename)], 16)
 
 
@@ -104,7 +104,7 @@ def hash_identity(record: dict) -> str:
 
 
 def find_resumable_child(parent_directory: Path, kind: str, settings: dict) -> tuple[Config, dict] | None:
-    """The run in --out, if it has a checkpoint, and its parent has since been removed or has trained further."""
+    """The run in --out, if it has a checkpoint, and its parent is gone or has trained further."""
     out = Path(settings.get("out") or "").expanduser()
     record = read_run_record(out) if settings.get("out") and (out / CHECKPOINT_NAME).exists() else None
     origin = record and record.get("origin")
@@ -112,7 +112,7 @@ def find_resumable_child(parent_directory: Path, kind: str, settings: dict) -> t
         return None
     if parent := read_run_record(parent_directory):
         is_same_parent = origin.get("identity", hash_identity(parent)) == hash_identity(parent)
-        if origin["finished"] or read_result(out) or not is_same_parent:  # compare with the parent's current weights
+        if origin["finished"] or read_result(out) or not is_same_parent:  # use the current weights
             return None
     return use_stored_tokenizer(Config(**get_settings(config_from_record(record)) | settings)), origin
 
@@ -127,8 +127,9 @@ def check_settings_unchanged(parent: Config, settings: dict, names: list[str], r
 
 
 def build_extension_config(parent: Config, settings: dict, directory: Path) -> Config:
-    """The parent's config with more steps. Values derived from the old length are pinned, so its steps stay valid."""
-    mutable_names = ("steps", "tokens_per_parameter", "data", "val_data", "tokenizer")  # paths are compared by content
+    """The parent's config with more steps. Values derived from the old length are pinned."""
+    # Paths are compared by content.
+    mutable_names = ("steps", "tokens_per_parameter", "data", "val_data", "tokenizer")
     fixed_names = [name for name in get_settings(parent) if name not in mutable_names]
     check_settings_unchanged(parent, settings, fixed_names, f"--extend continues {directory}")
     pinned_settings: dict[str, Any] = {"warmup": None, "warmup_steps": get_warmup_steps(parent)}
@@ -142,7 +143,7 @@ def build_extension_config(parent: Config, settings: dict, directory: Path) -> C
 
 
 def select_extension_checkpoint(parent: Config, directory: Path) -> str:
-    """The latest checkpoint that a longer run would also have produced, or else the latest checkpoint."""
+    """The latest checkpoint that a longer run would also have produced, or else the last."""
     latest = read_checkpoint(directory / CHECKPOINT_NAME, verify_checksums=False)
     has_decayed = parent.schedule == "wsd" and latest["step"] > parent.steps - get_cooldown_steps(parent)
     if has_decayed and (directory / BRANCH_NAME).exists():
@@ -153,7 +154,7 @@ def select_extension_checkpoint(parent: Config, directory: Path) -> str:
 
 
 def build_fine_tuning_config(parent: Config, settings: dict, directory: Path) -> Config:
-    """The parent's settings are the defaults, except for its length, its data options and its LR."""
+    """The parent's settings are the defaults, except for its length, data options and LR."""
     reason = f"--init-from takes the architecture from {directory}"
     check_settings_unchanged(parent, settings, ["width", "depth", *LAYER_SETTINGS], reason)
     excluded_names = ["steps", "tokens_per_parameter", "switch_step", "lr", "dtype"]
@@ -161,10 +162,11 @@ def build_fine_tuning_config(parent: Config, settings: dict, directory: Path) ->
         excluded_names += ["val_data", "text_field", "max_tokens"]
     if settings.get("recipe", parent.recipe) != parent.recipe:
         excluded_names += RECIPES["paper"].keys() - {*LAYER_SETTINGS, "mimetic_init"}
-    if parent.warmup_steps != RECIPES[parent.recipe]["warmup_steps"]:  # pinned for a run of another length
+    if parent.warmup_steps != RECIPES[parent.recipe]["warmup_steps"]:  # pinned for another length
         excluded_names.append("warmup_steps")
-    inherited_settings = {name: value for name, value in get_settings(parent).items() if name not in excluded_names}
-    inherited_settings["horizon"] = parent.horizon or parent.steps  # a short horizon would raise the weight decay
+    inherited_settings = {k: x for k, x in get_settings(parent).items() if k not in excluded_names}
+    # A short horizon would raise the weight decay.
+    inherited_settings["horizon"] = parent.horizon or parent.steps
     config = Config(**inherited_settings | settings)
 
     for get_scale in param.attention_scale, param.logit_scale:

@@ -1,4 +1,4 @@
-"""Starting and finishing a run: its resolved config, its corpus, its locked directory and its result."""
+"""Starting and finishing a run: its config, its corpus, its locked directory and its result."""
 
 import traceback
 from collections.abc import Iterator
@@ -32,8 +32,8 @@ from support.files import get_cache_directory, read_json, write_json, write_text
 from training.checkpoint import read_checkpoint, remove_unused_shards
 from training.flops import build_meta_model, count_parameters, count_step_flops
 from training.hardware import describe_hardware
+from training.metrics import Tracker
 from training.resolve import fill_derived_settings, resolve_config
-from training.tracking import Tracker
 
 
 @dataclass
@@ -66,14 +66,14 @@ def read_parent_record(origin: dict | None) -> dict | None:
 def open_run(
     requested: Config, config: Config, corpus: Corpus, origin: dict | None, quiet: bool, keep_checkpoint: bool
 ) -> Iterator[Run]:
-    """The run, with its directory locked and its config.json written. Rank 0 decides for all ranks."""
+    """The run, with its directory locked and config.json written. Rank 0 decides for all."""
     with ExitStack() as exit_stack:
 
         def prepare_directory() -> Output:
             data_phase = plan_data_phase(config, corpus, origin)
             parent_hashes = origin.get("corpora", [origin["data_hash"]]) if origin else []
             warnings = require_unseen_validation(config, corpus.hash, parent_hashes)
-            lookup_config = replace(config, dtype=requested.dtype)  # `auto` matches any stored dtype
+            lookup_config = replace(config, dtype=requested.dtype)  # `auto` matches any dtype
             output = exit_stack.enter_context(open_run_directory(lookup_config, corpus.hash, origin))
             resolved = resolve_config(requested, output.record) if output.record else config
             output = update_record(output, resolved, corpus, origin, data_phase)
@@ -99,7 +99,7 @@ def open_run(
 
 
 def plan_data_phase(config: Config, corpus: Corpus, origin: dict | None) -> dict:
-    """An extension continues its parent's mixture, or starts a new one where the parent left each source."""
+    """An extension continues its parent's mixture, or starts one where it left each source."""
     parent = read_parent_record(origin)
     if origin is None or parent is None:
         return data.build_phase_record(corpus)
@@ -115,7 +115,7 @@ def plan_data_phase(config: Config, corpus: Corpus, origin: dict | None) -> dict
 
 
 def update_record(output: Output, config: Config, corpus: Corpus, origin: dict | None, data_phase: dict) -> Output:
-    """Write config.json. A finished run keeps its own, apart from an accepted change of the code."""
+    """Write config.json. A finished run keeps its own, but for an accepted code change."""
     directory, record, source, messages = output
     if record and read_result(directory):
         if messages:
@@ -134,7 +134,7 @@ def update_record(output: Output, config: Config, corpus: Corpus, origin: dict |
 
 
 def halve_micro_batch(run: Run, error: Exception) -> bool:
-    """After a GPU has run out of memory. Returns whether the run can restart, from its last checkpoint."""
+    """After a GPU ran out of memory. Returns whether the run can restart from its checkpoint."""
     # The ranks' collectives still match only if they all failed at the same allocation.
     allocation = str(error).partition(". GPU")[0], traceback.format_tb(error.__traceback__)
     if run.config.micro_batch == 1 or not parallel.is_same_on_all_ranks(allocation):
@@ -148,7 +148,7 @@ def halve_micro_batch(run: Run, error: Exception) -> bool:
 
 
 def reuse_result(run: Run) -> None:
-    """For a finished run: raise if `run.keep_checkpoint` and its checkpoint is missing, and send its log to --track."""
+    """For a finished run: raise if a requested checkpoint is missing, and send --track its log."""
     run.result = count_totals(run.config, run.result["steps"]) | run.result
     if parallel.get_rank() > 0:
         return
@@ -196,7 +196,7 @@ def describe_run(run: Run) -> list[str]:
     epochs = data.count_epochs_by_source(run.corpus, config)
     lines += [f"{x.name}: {x.weight:.1%} of the tokens, {epochs[x.name]:.2g} epochs" for x in run.corpus.components]
     if config.fsdp:
-        lines.append("the weights, the gradients and the optimizer's state are sharded over the processes")
+        lines.append("the weights, gradients and optimizer state are sharded over the processes")
     if config.device not in KERNEL_DEVICES:
         lines.append(f"there are no kernels for {config.device} (CUDA needs Triton), so Mamba layers will be slow")
     if run.origin:

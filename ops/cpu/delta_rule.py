@@ -1,7 +1,8 @@
 """The gated delta rule for CPUs, in Numba. ops/delta_rule.py defines it.
 
-A job is one head of one sequence, and LANES of its value channels: a state of K rows that stays in the L1 cache.
-As in the scan, only each chunk's initial state is stored, and the backward pass recomputes the others.
+A job is one head of one sequence, and LANES of its value channels: a state of K rows that stays in
+the L1 cache. As in the scan, only each chunk's initial state is stored, and the backward pass
+recomputes the others.
 """
 
 import math
@@ -57,8 +58,9 @@ def backward_job(index: int, shape: tuple, arrays: tuple) -> None:
     batch, length, heads, K, V = shape
     state_size = K * LANES
     chunk_count = (length + CHUNK - 1) // CHUNK
-    partial_offset = index % (V // LANES) * batch * length * heads  # each tile of v writes partial gradients
-    S = np.empty((CHUNK + 1) * state_size, np.float32)  # before each step of a chunk, and after the last
+    # Each tile of v writes partial gradients.
+    partial_offset = index % (V // LANES) * batch * length * heads
+    S = np.empty((CHUNK + 1) * state_size, np.float32)  # before each step, and after the last
     errors = np.empty(CHUNK * LANES, np.float32)
     dS = np.zeros(state_size, np.float32)
     for chunk in range(chunk_count - 1, -1, -1):

@@ -1,11 +1,12 @@
 """The selective scan, the causal conv and the loss's softmax for CPUs. ops/ defines them.
 
-A job is one sequence and LANES channels. The algorithm is that of the Triton kernels in the top-level scan.py:
-process a chunk of steps at a time, store only each chunk's initial state, and recompute the other states in the
-backward pass. A chunk's working set is at most 32 KiB, so it stays in the L1 cache.
+A job is one sequence and LANES channels. The algorithm is that of the Triton kernels in the
+top-level scan.py: process a chunk of steps at a time, store only each chunk's initial state, and
+recompute the other states in the backward pass. A chunk's working set is at most 32 KiB, so it
+stays in the L1 cache.
 
-Arrays are flat. ops/ converts their layout and pads them to whole chunks and lanes. Each job writes its own
-partial sums, so the result does not depend on the number of threads.
+Arrays are flat. ops/ converts their layout and pads them to whole chunks and lanes. Each job writes
+its own partial sums, so the result does not depend on the number of threads.
 """
 
 import math
@@ -57,7 +58,7 @@ def softplus_and_derivative(x: Lanes) -> tuple[Lanes, Lanes]:
 
 @jit_inline
 def zoh_factor_and_derivative(x: Lanes, exp_x: Lanes) -> tuple[Lanes, Lanes]:
-    """(e^x - 1) / x, the factor of the true zero-order hold, and its derivative. Uses Taylor series near 0."""
+    """(e^x - 1) / x, the zero-order hold's factor, and its derivative; a series near 0."""
     margin = x * x - 1 / 16  # negative where |x| < 1/4
     zoh_factor = (exp_x - 1) / x
     factor_series = 1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120))))
@@ -69,7 +70,7 @@ def zoh_factor_and_derivative(x: Lanes, exp_x: Lanes) -> tuple[Lanes, Lanes]:
 
 @jit_inline
 def has_shared_decay(weights: Array, channels: int, d: int, N: int) -> bool:
-    """Whether each channel has one A for all its states, as in Mamba-2. Its decays are then computed only once."""
+    """Whether each channel has one A for all states, as in Mamba-2, and so needs one decay."""
     total_difference = splat(0)
     for n in range(1, N):
         difference = load(weights, n * channels + d) - load(weights, d)
@@ -108,7 +109,7 @@ def scan_forward_job(index: int, shape: tuple, is_gated: bool, zoh: bool, arrays
             B = BC[BC_offset:]
             C = BC[BC_offset + CHUNK :]
             h = load(states, state_offset + n * LANES)
-            # The row stride is too large for the hardware prefetcher, so prefetch the next chunk here.
+            # The row stride is too large for the hardware, so prefetch the next chunk here.
             prefetch((token + CHUNK + n % CHUNK) * channels + d, (u, dt, z, y))
             for t in range(CHUNK):
                 i = t * LANES
@@ -178,7 +179,7 @@ def scan_backward_job(index: int, shape: tuple, is_gated: bool, zoh: bool, array
             B = BC[BC_offset:]
             C = BC[BC_offset + CHUNK :]
             h = load(states, state_offset + n * LANES)
-            # The hardware prefetcher misses this large, negative stride, so prefetch the previous chunk here.
+            # The hardware misses this large, negative stride, so prefetch the previous chunk here.
             prefetch((token - CHUNK + n % CHUNK) * channels + d, (u, dt, z, dy, du, ddt, dz))
             prefetch(state_offset + (n - N) * LANES, (states,))
             for t in range(CHUNK):  # recompute the forward pass, and keep each step's state
@@ -247,7 +248,7 @@ def conv_backward_job(index: int, shape: tuple, arrays: tuple) -> None:
     _, length, channels = shape
     sequence, d = locate_job(index, channels)
     w0, w1, w2, w3, bias = load_taps(weights, channels, d)
-    x0 = x1 = x2 = g0 = g1 = g2 = dw0 = dw1 = dw2 = dw3 = dbias = splat(0)  # g: the gradient before SiLU
+    x0 = x1 = x2 = g0 = g1 = g2 = dw0 = dw1 = dw2 = dw3 = dbias = splat(0)  # g: before the SiLU
     for t in range(length + 3):  # an input's gradient is complete three steps later
         offset = (sequence * length + t) * channels + d
         prefetch(offset + CHUNK * channels, (x, dy, dx))
@@ -326,7 +327,7 @@ def scan_backward(
     is_gated = z is not None
     dBC = BC.new_empty(channels // LANES, *BC.shape)
     dweights = weights.new_empty(batch, N + 2, channels)
-    carry = weights.new_empty(batch, N, channels)  # the state's gradient, carried from each chunk to the previous one
+    carry = weights.new_empty(batch, N, channels)  # the state's gradient, passed backward
     arrays = u, dt, z if is_gated else u, BC, weights, states, dy, du, ddt, dz, dBC, dweights, carry
     launch_kernel(scan_backward_kernel, (*u.shape, N), is_gated, zoh, *arrays)
     return dBC.sum(0), dweights.sum(0)

@@ -1,8 +1,8 @@
 """Explicit SIMD for Numba: a vector of float32 lanes that supports a scalar's arithmetic.
 
-The CPU kernels are written for one channel and run on many at once, as a Triton kernel is. LLVM lowers each
-operation to the CPU's instruction set (AVX-512, AVX2, NEON), so their speed does not depend on auto-vectorization.
-Numba has no bfloat16, so such arrays are passed as int16.
+The CPU kernels are written for one channel and run on many at once, as a Triton kernel is. LLVM
+lowers each operation to the CPU's instruction set (AVX-512, AVX2, NEON), so their speed does not
+depend on auto-vectorization. Numba has no bfloat16, so such arrays are passed as int16.
 
 `load` and `store` access LANES values, which fill several registers, and check no bounds.
 """
@@ -20,7 +20,7 @@ from numba.extending import models, overload, register_model
 from ops.cpu import REGISTER_LANES, jit_inline
 from ops.layout import CHUNK
 
-LANES = 4 * REGISTER_LANES  # with more, the scan's state spills out of AVX2's 16 registers. It must divide TILE
+LANES = 4 * REGISTER_LANES  # more would spill the scan's state on AVX2. It must divide TILE
 LOG2E = math.log2(math.e)
 FLOAT = ir.FloatType()
 INT = ir.IntType(32)
@@ -128,7 +128,8 @@ def _round_to_array_dtype(array: Any, builder: Any, x: Any) -> Any:
     int_vector = bits.type
     rounding_bias = builder.add(builder.and_(builder.lshr(bits, int_vector(16)), int_vector(1)), int_vector(0x7FFF))
     rounded = builder.lshr(builder.add(bits, rounding_bias), int_vector(16))
-    rounded = builder.select(builder.fcmp_unordered("uno", x, x), int_vector(0x7FC0), rounded)  # NaN stays NaN
+    # NaN stays NaN.
+    rounded = builder.select(builder.fcmp_unordered("uno", x, x), int_vector(0x7FC0), rounded)
     return builder.trunc(rounded, ir.VectorType(SHORT, int_vector.count))
 
 
@@ -196,7 +197,7 @@ reduce_max = _define_reduction(lambda builder, a, b: builder.select(builder.fcmp
 
 @intrinsic
 def start_dot(typing_context: Any, sums: Any, row: Any, a: Any, b: Any) -> Any:
-    """Store a·b in row `row` of the scratch buffer `sums`, reduced to one register. `finish_dots` completes it."""
+    """Store a·b, reduced to one register, in row `row` of `sums`. `finish_dots` completes it."""
 
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> None:
         partial_sum = None
@@ -212,7 +213,7 @@ def start_dot(typing_context: Any, sums: Any, row: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def finish_dots(typing_context: Any, sums: Any, array: Any, offset: Any) -> Any:
-    """array[offset : offset + CHUNK] = the first CHUNK dot products, at a third of the cost of `reduce_sum`."""
+    """array[offset : offset + CHUNK] = CHUNK dot products, at a third of `reduce_sum`'s cost."""
 
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> None:
         x = builder.load(_get_pointer(context, builder, sums, values[0], INT(0), CHUNK * REGISTER_LANES), align=4)
@@ -245,9 +246,9 @@ def splat(value: float) -> Lanes:
 
 @jit_inline
 def exp2(x: Lanes) -> Lanes:
-    """2^x with a relative error of 2e-7: a polynomial for the fraction, and exponent bits for the integer part."""
+    """2^x to 2e-7: a polynomial for the fraction, and exponent bits for the integer part."""
     x = minimum(maximum(x, -127), 128)  # the bounds give exactly 0 and infinity
-    # Adding 1.5 * 2^23 rounds x to an integer in the mantissa's low bits. 127 is float32's exponent bias.
+    # Adding 1.5 * 2^23 rounds x into the mantissa's low bits. 127 is float32's exponent bias.
     rounded = x + (1.5 * 2**23 + 127)
     f = x - (rounded - (1.5 * 2**23 + 127))
     polynomial = 1 + f * (0.693146978 + f * (0.240222421 + f * (0.055507337 + f * (0.009671513 + f * 0.001326473))))

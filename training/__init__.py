@@ -1,1 +1,0 @@
-"""The infrastructure around one run: devices, processes, output files, checkpoints and logging."""
