@@ -127,7 +127,7 @@ class Config:
         "a file, directory or glob; hf:OWNER/NAME; builtin, recall, wikitext2, wikitext103 or fineweb-edu; "
         "or a mixture of those, as in 'web/=0.7,code/=0.3'",
     )
-    val_data: str | None = dataset(None, "separate validation text (default: the end of --data)")
+    val_data: str | None = dataset(None, "separate validation text (default: 5% of --data)")
     tokenizer: str = dataset(
         AUTO,
         "bytes, gpt2-4k, gpt2, cl100k_base, gpt-neox, a tokenizer.json or a hub name "

@@ -37,8 +37,7 @@ from typing import Any
 
 import data
 import parallel
-from analysis.extrapolate import Estimate
-from analysis.scaling_law import Law
+from analysis.extrapolate import Estimate, Law
 from batches import Corpus
 from config import AUTO, Config, UserError, format_flag
 from support.files import hold_lock, to_json, write_json

@@ -9,7 +9,7 @@ from typing import Any
 from analysis import compare, extrapolate, grouping, tables, trackers, transfer_law
 from analysis.compare import Group
 from analysis.curves import Curve, Run, compute_mean_curves, find_optimum
-from analysis.scaling_law import Point, fit_scaling_law
+from analysis.extrapolate import Point, fit_scaling_law
 from analysis.tables import Row, Table
 from analysis.trackers import normalize_name
 from analysis.verdict import decide_verdict, summarize_runs

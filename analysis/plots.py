@@ -17,8 +17,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLoca
 from analysis import transfer_law
 from analysis.compare import Group
 from analysis.curves import Curve, find_optimum, is_on_edge
-from analysis.extrapolate import Estimate
-from analysis.scaling_law import Law, Point
+from analysis.extrapolate import Estimate, Law, Point
 
 STYLE: Any = {
     "font.size": 9, "axes.titlesize": 10, "axes.spines.top": False, "axes.spines.right": False,

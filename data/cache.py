@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import os
 import shutil
+import sys
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -158,9 +159,10 @@ def encode_in_parallel(batches: Iterator[list[Piece]], tokenizer_name: str) -> I
 
 
 def write_entries(files: list[SourceFile], results: Iterator[tuple[bytes, bytes]]) -> None:
-    with tqdm(unit="B of text", unit_scale=True, delay=1, leave=False) as progress:
+    interval = 0.5 if sys.stderr.isatty() else 30  # seconds; a job's log keeps every update
+    with tqdm(unit="B", unit_scale=True, delay=1, mininterval=interval, leave=False) as progress:
         for number, file in enumerate(files, 1):
-            progress.set_description(f"tokenizing file {number} of {len(files)}", refresh=False)
+            progress.set_description_str(f"tokenizing file {number} of {len(files)}", refresh=False)
             with (
                 hold_lock(get_entry_path(file, ".lock")),  # another source may have the same file
                 open_atomic(get_entry_path(file, ".idx")) as index_file,

@@ -148,13 +148,16 @@ def measure_overlap(train: Any, val: Any) -> float:
     """The fraction of `val`'s spans that occur in `train`: near-duplicates and boilerplate."""
     val_starts = range(0, min(len(val), MAX_MEASURED_TOKENS) + 1, BLOCK_SIZE)
     val_hashes = np.concatenate([hash_spans(val, start)[::SPAN_LENGTH] for start in val_starts])
+    val_hashes, counts = np.unique(val_hashes, return_counts=True)
     bloom_filter = np.zeros(2**22, bool)  # indexed by a hash's top 22 bits
     bloom_filter[val_hashes >> 42] = True
-    candidates = [val_hashes[:0]]
+    is_found = np.zeros(len(val_hashes), bool)
     for start in range(0, min(len(train), MAX_MEASURED_TOKENS), BLOCK_SIZE):
         hashes = hash_spans(train, start)
-        candidates.append(np.unique(hashes[bloom_filter[hashes >> 42]]))
-    return int(np.isin(val_hashes, np.concatenate(candidates)).sum()) / max(1, len(val_hashes))
+        hashes = hashes[bloom_filter[hashes >> 42]]
+        indices = val_hashes.searchsorted(hashes).clip(max=len(val_hashes) - 1)
+        is_found[indices[val_hashes[indices] == hashes]] = True
+    return int(counts[is_found].sum()) / max(1, int(counts.sum()))
 
 
 def hash_spans(tokens: Any, start: int) -> np.ndarray:

@@ -20,8 +20,7 @@ import torch
 import parallel
 import param
 import trainer
-from analysis.extrapolate import Estimate, InsufficientDataError
-from analysis.scaling_law import Law, Point, discount_repeats, fit_scaling_law
+from analysis.extrapolate import Estimate, InsufficientDataError, Law, Point, discount_repeats, fit_scaling_law
 from batches import Corpus
 from config import AUTO, MAX_TOKENS_PER_STEP, Config, UserError, get_settings
 from data import TokenCounts

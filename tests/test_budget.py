@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import layers
 import train
-from analysis.scaling_law import discount_repeats
+from analysis.extrapolate import discount_repeats
 from analysis.tables import format_csv
 from analyze import analyse
 from config import Config, UserError

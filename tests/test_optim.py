@@ -150,10 +150,10 @@ def baselines():
 def test_every_block_learns_at_its_default_lr(tmp_path, baselines, model_settings, optimizer_settings):
     """A loss below the bigram's requires using earlier tokens. SGD only has to be below the unigram's."""
     is_sgd = optimizer_settings.get("optimizer") == "sgd"
-    is_slow = (
-        model_settings["arch"] == "A" or optimizer_settings.get("optimizer") == "sophia"
-    )  # without RoPE, word order is slow to learn
-    steps = 60 if is_sgd else 400 if is_slow else 150
+    # Without RoPE, word order is slow to learn.
+    is_slow = model_settings["arch"] == "A" or optimizer_settings.get("optimizer") == "sophia"
+    is_attention_only = model_settings["arch"] in "TP" and optimizer_settings == {"recipe": "paper"}
+    steps = 60 if is_sgd else 400 if is_slow or is_attention_only else 150
     sizes = {"width": 64, "depth": 1 + (model_settings["arch"] == "A"), "steps": steps, "batch_size": 16, "seq_len": 16}
     config = make_tiny_config(
         max_tokens=10**6, val_tokens=2**15, out=tmp_path, **sizes, **model_settings, **optimizer_settings

@@ -34,7 +34,7 @@ def test_hash_covers_the_core_one_run_and_loaded_modules_but_no_library():
     assert {"trainer.py", "scan.py", "sample.py", "sweep.py", "tests/conftest.py"} <= names
     assert all((ROOT / name).exists() for name in names)
     top_level_names = {path.stem for path in ROOT.glob("*.py")} | set(PACKAGE_DIRECTORIES)
-    assert top_level_names - {*identity.RUN_MODULES, *identity.TOOL_MODULES} == {"examples", "experiments"}
+    assert top_level_names - {*identity.RUN_MODULES, *identity.TOOL_MODULES} == {"experiments"}
 
 
 def test_file_edited_after_import_is_an_error_except_in_a_worker(monkeypatch):

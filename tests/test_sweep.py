@@ -157,7 +157,7 @@ def test_sweep_resumes_the_run_of_a_killed_sweep_in_the_same_directory(monkeypat
     monkeypatch.setattr(WorkerPool, "run_in_worker", kill_other_sweep_if_busy)
     with start_sweep("--lr 1 3", steps=300, save_every=0.1) as other_sweep:
         wait_until(lambda: list(SWEEP.glob("runs/*/checkpoint.pt")), other_sweep)
-        run_sweep("--lr 1 3", steps=300)
+        run_sweep("--lr 1 3", steps=300, allow_code_change=True)  # this process has loaded the tests too
     assert other_sweep.returncode == -signal.SIGKILL
     assert [(row["lr"], row["status"]) for row in read_rows()] == [("1.0", "done"), ("3.0", "done")]
     for run in SWEEP.glob("runs/*"):
@@ -176,7 +176,7 @@ def test_scheduler_retries_a_busy_run_without_a_timeout(monkeypatch):
 @pytest.mark.parametrize("is_training", [False, True], ids=["during startup", "during training"])
 def test_sigterm_stops_the_sweep_and_saves_its_run(is_training):
     with start_sweep("", steps=10**6, lr=1) as process:
-        process.stdout.readline()
+        next(line for line in process.stdout if "remaining" in str(line))
         if is_training:
             wait_until(lambda: any(log.stat().st_size for log in SWEEP.glob("runs/*/log.jsonl")), process)
         process.terminate()

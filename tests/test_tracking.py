@@ -95,6 +95,6 @@ def test_active_wandb_run_of_the_caller_stays_separate_and_open():
 
 def test_tracker_error_does_not_stop_training(monkeypatch, capsys):
     backend = metrics.Backend(log_metrics=lambda step, metrics: 1 / (step - 3), close=lambda: None)
-    monkeypatch.setattr("training.metrics.open_tensorboard", lambda config, directory: backend)
+    monkeypatch.setattr("training.tracking.open_tensorboard", lambda config, directory: backend)
     assert train(make_tiny_config(out="a", track="tensorboard"), quiet=True)["steps"] == 12
     assert capsys.readouterr().err.count("ZeroDivisionError") == 1

@@ -191,7 +191,7 @@ def test_tune_recommends_a_command_and_reuses_its_runs(tmp_path, capsys):
 def test_corpus_warnings_are_in_the_output_and_the_report(tmp_path, monkeypatch, capsys):
     corpus = tmp_path / "corpus"
     corpus.mkdir()
-    (corpus / "a.txt").write_text(make_squares_text(50) * 100)
+    (corpus / "a.txt").write_text("".join(f"{i}\n{make_squares_text(50)}" for i in range(100)))
     (corpus / "image.png").write_bytes(b"\x89PNG\0" * 10)
     monkeypatch.setattr(WorkerPool, "run_in_worker", lambda pool, config: mock_trainers.write_power_law_loss(config))
     for dry_run in True, False:

@@ -1,16 +1,11 @@
-"""A run's progress: its losses, its log and the copy for --track, and when to save or stop."""
+"""A run's metrics: its log, its progress bar, the divergence rule, and when to stop or save."""
 
 import math
-import shutil
 import statistics
 import sys
 import time
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from contextlib import ExitStack
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -19,7 +14,7 @@ from tqdm import tqdm
 
 import data
 import parallel
-from config import DIVERGED_LOSS, Config
+from config import DIVERGED_LOSS
 from model import Model
 from optim import get_cooldown_steps, get_scheduled_lr
 from support.cli import defer_stop_signals
@@ -30,9 +25,9 @@ from training import hardware
 from training.checkpoint import save_checkpoint
 from training.flops import count_step_flops, count_token_flops
 from training.run import Run
+from training.tracking import Tracker
 
 DIVERGENCE_STEP_COUNT = 50  # this many steps in a row above DIVERGED_LOSS stop a run
-EVENT_FILE_SUFFIX = ".nanohybrid"  # tells our files from other programs'
 
 
 class Metrics:
@@ -188,82 +183,3 @@ def summarize_losses(losses: list[float], val_loss: float, planned_steps: int) -
     if train_loss <= DIVERGED_LOSS and math.isfinite(val_loss):
         return {"status": "done", "train_loss": train_loss, "val_loss": val_loss, "steps": len(losses)}
     return {"status": "diverged", "train_loss": None, "val_loss": None, "steps": len(losses)}
-
-
-class Backend(NamedTuple):
-    log_metrics: Callable[[int, dict], Any]
-    close: Callable[[], Any]
-
-
-def open_tensorboard(config: Config, directory: Path) -> Backend:
-    from torch.utils.tensorboard import SummaryWriter
-
-    for event_file in (directory / "tensorboard").glob(f"events.out.tfevents.*{EVENT_FILE_SUFFIX}"):
-        event_file.unlink()
-    writer = SummaryWriter(str(directory / "tensorboard"), flush_secs=10, filename_suffix=EVENT_FILE_SUFFIX)
-
-    def log_metrics(step: int, metrics: dict) -> None:
-        for name, value in metrics.items():
-            writer.add_scalar(name, value, step)
-
-    return Backend(log_metrics, writer.close)
-
-
-def open_wandb(config: Config, directory: Path) -> Backend:
-    import wandb
-
-    directory = directory.resolve()  # the wandb service process has its own working directory
-    id_file = directory / "wandb_id.txt"
-    if not id_file.exists():
-        write_text(id_file, uuid.uuid4().hex[:16])
-    run_id = id_file.read_text().strip()
-    for offline_run in (directory / "wandb").glob(f"offline-run-*-{run_id}"):  # cannot be resumed
-        shutil.rmtree(offline_run)
-    # `create_new` leaves any active run of the caller open.
-    options: dict = dict(resume="allow", reinit="create_new", name=directory.name, dir=directory)
-    run = wandb.init(id=run_id, config=asdict(config), **options)
-    first_new_step = run.step  # online, the server already has the earlier steps
-
-    def log_metrics(step: int, metrics: dict) -> None:
-        if step >= first_new_step:
-            run.log(metrics, step=step, commit=True)
-
-    return Backend(log_metrics, run.finish)
-
-
-class Tracker:
-    """Sends the lines of the log to the backend of --track.
-
-    A run that resumes sends its log again from step 1, so the curve has no gap and no overlap.
-    """
-
-    def __init__(self, config: Config, directory: Path, log: list[dict], enabled: bool):
-        self.name = config.track
-        self.backend: Backend | None = None
-        if enabled and self.name:
-            with self.disable_on_error():
-                self.backend = (open_tensorboard if self.name == "tensorboard" else open_wandb)(config, directory)
-        self.send_lines(log)
-
-    def send_lines(self, lines: list[dict]) -> None:
-        if self.backend:
-            with self.disable_on_error():
-                for line in lines:
-                    by_source = {f"val_loss/{name}": x for name, x in line.get("val_loss_by_source", {}).items()}
-                    metrics = {
-                        k: x for k, x in (line | by_source).items() if isinstance(x, int | float) and math.isfinite(x)
-                    }
-                    self.backend.log_metrics(int(metrics.pop("step")), metrics)
-
-    def close(self) -> None:
-        if self.backend:
-            with self.disable_on_error():
-                self.backend.close()
-
-    @contextmanager
-    def disable_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.backend = None
-            print(f"--track {self.name} failed, and training continues without it: {error!r}", file=sys.stderr)

@@ -32,8 +32,8 @@ from support.files import get_cache_directory, read_json, write_json, write_text
 from training.checkpoint import read_checkpoint, remove_unused_shards
 from training.flops import build_meta_model, count_parameters, count_step_flops
 from training.hardware import describe_hardware
-from training.metrics import Tracker
 from training.resolve import fill_derived_settings, resolve_config
+from training.tracking import Tracker
 
 
 @dataclass
