@@ -1,7 +1,7 @@
 """Report whether the best LR transfers, or fit a scaling law, from a sweep directory or any CSV.
 Given a probe's directory, redraw its figures.
 
-The implementation is in sweeps/report.py and analysis/. No torch is imported.
+The implementation is in sweeps/results.py and analysis/. No torch is imported.
 """
 
 from pathlib import Path
@@ -32,7 +32,7 @@ from argparse import Namespace
 from analysis import tables
 from config import UserError
 from probes import reporting
-from sweeps.report import analyse, run_analysis  # noqa: F401 (the Python API)
+from sweeps.results import analyse, run_analysis  # noqa: F401 (the Python API)
 
 
 def parse_target(arguments: list[str]) -> dict[str, float]:

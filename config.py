@@ -62,7 +62,7 @@ class Config:
     recipe: Literal["paper", "fast"] = training("paper", "a set of defaults: the hybrid study's, or our faster one")
 
     # The model
-    arch: str = setting("MHMH", "block letters (T M H N F A G D P), repeated to the depth; or jamba, nemotron-h")
+    arch: str = setting("MHMH", "block letters (T M H N F A G D P E), repeated to the depth; or jamba, nemotron-h")
     width: int = setting(256, "model width d", 1, 2**20)
     depth: int = setting(16, "number of blocks", 1, 1025)
     head_dim: int = setting(64, "head size of attention, Mamba-2, Mamba-3 and DeltaNet", 2, 2**20)
@@ -76,6 +76,8 @@ class Config:
     expand: str = setting("2", "SSM width over d: a number, a list to repeat (1,4), alternating, tapering or reverse")
     state_size: int = setting(16, "SSM state size N_x, up to 256", 1, 257)
     grow_state: bool = setting(False, "set the state size to 1/16 of the SSM's width")
+    experts: int = setting(8, "experts in an E block", 1, 2**12)
+    active_experts: int = setting(2, "experts per token in an E block, besides the shared one", 1)
     zoh: bool = setting(False, "true zero-order hold in Mamba-1")
 
     # The scheme: how inits and learning rates (LRs) change with the size of the run

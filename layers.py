@@ -11,7 +11,7 @@ param.py initializes them by the roles that roles.py infers, so a new layer need
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,15 +23,55 @@ from ops.conv import causal_conv1d, plain_conv
 from ops.layout import upcast_to_float32
 from ops.scan import plain_scan, selective_scan
 
+RESERVED_NAMES = "step loss lr grad_norm tokens seconds tokens_per_s mfu val_loss".split()
+
+
+class Recorder:
+    """The extra losses and the metrics of one forward pass in training, as (name, scalar) pairs."""
+
+    def __init__(self) -> None:
+        self.losses: list[tuple[str, Tensor]] = []
+        self.metrics: list[tuple[str, Tensor]] = []
+
+    def take_from(self, other: "Recorder") -> None:
+        self.losses += other.losses
+        self.metrics += other.metrics
+        other.losses = []
+        other.metrics = []
+
+    def sum_losses(self) -> Any:
+        return sum(loss for _, loss in self.losses)
+
+    def summarize(self) -> dict[str, Tensor]:
+        """By name: the sum of the layers' losses, or the mean of their metrics."""
+        summary = {}
+        for pairs, reduce in (self.losses, torch.sum), (self.metrics, torch.mean):
+            for name in dict(pairs):
+                if name in summary or name in RESERVED_NAMES:
+                    raise UserError(f"the log already has a value named {name!r}: choose another")
+                summary[name] = reduce(torch.stack([x.detach() for key, x in pairs if key == name]))
+        return summary
+
 
 class Context(NamedTuple):
     """The arguments that every layer receives besides its input."""
 
-    cos: Tensor  # of RoPE's angles at these positions: (l, 1, 2, head_dim / 2)
-    sin: Tensor
-    attention_scale: float
-    cache: dict | None  # None in training. In generation: layer → its state so far
+    cos: Any = None  # of RoPE's angles at these positions: (l, 1, 2, head_dim / 2)
+    sin: Any = None
+    attention_scale: float = 1.0
+    cache: dict | None = None  # None in training. In generation: layer → its state so far
     values: Tensor | None = None  # the tokens' value embeddings: (b, l, d)
+    recorder: Recorder | None = None  # None outside training
+
+    def add_loss(self, name: str, loss: Tensor) -> None:
+        """Add a mean over the micro-batch to the training objective, and log it as `name`."""
+        if self.recorder is not None:
+            self.recorder.losses.append((name, upcast_to_float32(loss).reshape(())))
+
+    def log(self, name: str, value: Tensor) -> None:
+        """Log a scalar, averaged over the layers, the micro-batches and the ranks."""
+        if self.recorder is not None:
+            self.recorder.metrics.append((name, value.detach().float().reshape(())))
 
 
 class Linear(nn.Linear):
@@ -113,10 +153,10 @@ class Attention(nn.Module):
 class SwiGLU(nn.Module):
     """The MLP: y = down(silu(gate(x)) · up(x)), applied to each token independently."""
 
-    def __init__(self, config: Config):
+    def __init__(self, config: Config, hidden_size: int | None = None):
         super().__init__()
         d = config.width
-        hidden_size = round(2.75 * d)  # reproduces the hybrid study's parameter counts
+        hidden_size = hidden_size or round(2.75 * d)  # gives the hybrid study's parameter counts
         self.gate = Linear(d, hidden_size)
         self.up = Linear(d, hidden_size)
         self.down = Linear(hidden_size, d)

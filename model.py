@@ -13,11 +13,12 @@ from torch import Tensor, nn
 import layers
 import param
 from config import Config, UserError
-from extra_layers import deltanet, gla, mamba2, mamba3, pythia
+from extra_layers import deltanet, gla, mamba2, mamba3, moe, pythia
+from layers import Recorder
 from ops.attention import compute_rope_angles
 from ops.layout import upcast_to_float32
 from ops.loss import linear_cross_entropy
-from ops.rng import call_with_recompute
+from ops.rng import call_with_recompute, fork_rngs
 
 
 def build_mamba(config: Config) -> nn.Module:
@@ -42,7 +43,9 @@ BLOCKS: dict[str, list[list[Callable[[Config], nn.Module]]]] = {
     "G": [[gla.GatedLinearAttention]],
     "D": [[deltanet.GatedDeltaNet], [layers.SwiGLU]],
     "P": [[pythia.Attention, pythia.MLP]],
+    "E": [[layers.Attention], [moe.MoE]],
 }
+NO_CONTEXT = layers.Context()
 
 
 class Block(nn.Module):
@@ -90,9 +93,13 @@ class Model(nn.Module):
         self.value_embedding = build_embedding(vocab_size, d) if config.value_embedding and has_attention else None
         self.bigram_embedding = build_embedding(config.bigram_rows, d) if config.bigram_rows else None
 
-    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        """The mean cross-entropy of `targets`, the next tokens. Both arguments are (b, l)."""
-        return self.compute_loss(self.compute_hidden(tokens), targets)
+    def forward(self, tokens: Tensor, targets: Tensor, recorder: Recorder | None = None) -> Tensor:
+        """The mean cross-entropy of `targets`, the next tokens. Both tensors are (b, l).
+
+        `recorder` collects what is passed to `context.add_loss` and `context.log`.
+        """
+        hidden = self.run_blocks(self.embedding(tokens), tokens, recorder=recorder)
+        return self.compute_loss(hidden, targets, layers.Context(recorder=recorder))
 
     def logits(self, tokens: Tensor, cache: dict | None = None) -> Tensor:
         """(b, l) to (b, l, vocab_size). To continue a sequence, pass the same `cache`, first {}."""
@@ -102,7 +109,9 @@ class Model(nn.Module):
         """The head's input: (b, l, d)."""
         return self.run_blocks(self.embedding(tokens), tokens, cache)
 
-    def run_blocks(self, x: Tensor, tokens: Tensor, cache: dict | None = None) -> Tensor:
+    def run_blocks(
+        self, x: Tensor, tokens: Tensor, cache: dict | None = None, recorder: Recorder | None = None
+    ) -> Tensor:
         """From the embeddings to the head's input. Every layer adds to x, the residual stream."""
         length = x.shape[1]
         start = 0
@@ -121,7 +130,11 @@ class Model(nn.Module):
             values = None if self.value_embedding is None else to_autocast_dtype(self.value_embedding(tokens))
             context = layers.Context(angles.cos(), angles.sin(), self.attention_scale, cache, values)
             for block in self.blocks:
+                # A block always gets an empty recorder, so that its compiled code can be reused.
+                context = context._replace(recorder=recorder and Recorder())
                 x = call_with_recompute(block, x, context) if recompute else block(x, context)
+                if recorder and context.recorder:
+                    recorder.take_from(context.recorder)
             x = to_autocast_dtype(self.norm(x))
         return x * self.logit_scale if self.config.tie else x
 
@@ -130,11 +143,18 @@ class Model(nn.Module):
         with self.autocast():
             return self.head(hidden)
 
-    def compute_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def compute_loss(self, hidden: Tensor, targets: Tensor, context: layers.Context = NO_CONTEXT) -> Tensor:
+        """The cross-entropy. Pass any other term of the logits, such as a z-loss, to `add_loss`."""
         if self.use_fused_loss:  # equals the two lines below, without materializing all the logits
             return linear_cross_entropy(hidden, self.head.weight, targets)
         logits = upcast_to_float32(self.compute_logits(hidden))
         return F.cross_entropy(logits.flatten(0, -2), targets.flatten())
+
+    def build_base_model(self) -> "Model":
+        """The same model at twice the width, without storage. It shows roles.py which sizes grow."""
+        config = replace(self.config, width=2 * self.config.width, grow_state=False)
+        with fork_rngs("cpu"), torch.device("meta"):
+            return Model(config, len(self.head.weight))
 
     def autocast(self) -> torch.autocast:
         enabled = self.config.dtype == "bfloat16"

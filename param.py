@@ -18,10 +18,11 @@ from torch import Tensor, nn
 
 from config import SWITCHES, Config, UserError
 from layers import Attention
-from roles import Role, find_roles
+from roles import Role, check_unnormalized_outputs, find_roles, get_parent_module
 
 # η for each optimizer: under the schemes that scale with the width, and under sp at width 256.
 DEFAULT_LR = {"adamw": (1.0, 0.003), "sgd": (30.0, 0.3), "sophia": (0.1, 0.001), "muon": (1.0, 0.01)}
+BALANCE_LR = 0.005  # of the biases that balance an MoE's load, whatever η is
 MUON_RATIO = 0.04  # measured: Muon's and AdamW's tensors are then both near their optima at η = 1
 
 
@@ -40,6 +41,7 @@ def schemes(config: Config, N_u: int = 1, N_x: int = 1) -> dict[str, dict[str, f
         hidden_init=d**-0.5 if config.hidden_init == "variance" else 1 / d,
         embedding_init=d**-0.5,
         head_init=d**-0.5,
+        router_init=1 / d,  # an MoE starts with equal scores, so its biases can balance it at once
         attention_scale=head_dim**-0.5,
         tied_logit_scale=1,
     )
@@ -94,7 +96,9 @@ def schemes(config: Config, N_u: int = 1, N_x: int = 1) -> dict[str, dict[str, f
 
 
 PROJECTION_ROLES = ("hidden", "dt", "B", "C")
-SCHEME_KEYS = r"lr|muon|attention_scale|tied_logit_scale|(embedding|hidden|head|norm|small|A|B|C|dt)_(init|lr|decay)"
+SCHEME_KEYS = (
+    r"lr|muon|attention_scale|tied_logit_scale|(embedding|hidden|head|norm|small|router|A|B|C|dt)_(init|lr|decay)"
+)
 
 
 class Rule(NamedTuple):
@@ -128,7 +132,7 @@ def get_rule(name: str, tensor: Tensor, tensor_role: Role, config: Config) -> Ru
     if role == "embedding":  # derived: an input layer that sums n inputs is a table, divided by √n
         std = scheme["embedding_init"] / tensor_role.input_count**0.5
         lr /= tensor_role.input_count**0.5
-    if name == "bigram_embedding.weight":  # measured: rare bigrams' gradients are mostly noise
+    if name.endswith("bigram_embedding.weight"):  # measured: rare bigrams' gradients are noise
         std = 0.0
         lr *= 0.3
 
@@ -167,7 +171,12 @@ def get_rule(name: str, tensor: Tensor, tensor_role: Role, config: Config) -> Ru
     else:  # timescale (measured): at λ = 0.1 a weight decays by e over the run, at any LR
         decay *= 10 / steps / (lr * get_base_lr(config))
 
+    if role == "balance":  # SGD's steps are proportional to the gradient, which is small
+        lr = BALANCE_LR * (100 if config.optimizer == "sgd" else 1) / get_base_lr(config)
     if role == "embedding" and config.freeze_embedding:
+        lr = 0.0
+    elif not tensor.requires_grad:  # such as fixed positions, or the base weights under LoRA
+        std = None
         lr = 0.0
     return Rule(role, std, lr, decay, uses_muon, uses_muon and tensor_role.is_stacked)
 
@@ -195,6 +204,8 @@ def rules(model: nn.Module, config: Config, base_model: nn.Module | None = None)
 
 
 def initialise(model: nn.Module, config: Config, base_model: nn.Module | None = None) -> None:
+    if config.zero_out or config.depth_power:
+        check_unnormalized_outputs(model, find_roles(model, config, base_model))
     for name, rule in rules(model, config, base_model).items():
         initialize_tensor(model, name, rule, config)
 
@@ -205,6 +216,9 @@ def initialize_tensor(model: nn.Module, name: str, rule: Rule, config: Config) -
     tensor.requires_grad_(rule.lr > 0)
     if rule.std is not None:
         tensor.normal_(0, rule.std)
+        padding_index = getattr(get_parent_module(model, name), "padding_idx", None)
+        if padding_index is not None and name.endswith("weight"):
+            tensor[padding_index] = 0
     # Measured: q·k then detects equal tokens from the start.
     if config.mimetic_init and name.endswith(".k.weight"):
         layer = model.get_submodule(name.removesuffix(".k.weight"))

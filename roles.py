@@ -11,15 +11,19 @@ A role comes from the first of these that applies:
 import inspect
 import math
 import re
+from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from config import Config, UserError
 
 # `output` is a hidden matrix that writes to the stream. `small` is a bias, gate or depthwise conv.
-ROLE_NAMES = ("embedding", "hidden", "output", "head", "norm", "small", "A", "B", "C", "dt")
+ROLE_NAMES = ("embedding", "hidden", "output", "head", "norm", "small", "router", "balance", "A", "B", "C", "dt")
 SSM_ROLES = {"B": "B", "C": "C"} | dict.fromkeys("dt dt_down dt_up dt_proj beta rate blend angles".split(), "dt")
 HEAD_NAMES = r"(lm_)?head\.weight"
 INPUT_PROJECTION_NAMES = r"(q|k|v|query|key|value)(_proj)?"
@@ -38,33 +42,83 @@ class Role(NamedTuple):
     fan_out: int = 1
     fan_in: int = 1
     is_stacked: bool = False  # the leading dimensions index separate matrices, such as experts
-    input_count: int = 1  # of an embedding that is a matmul: the number of inputs that it sums
+    input_count: float = 1  # of an embedding: the inputs that it sums, or the square of its scale
     is_declared: bool = False
+
+
+class AmbiguousRoleError(UserError):
+    """`base_model` would resolve it."""
 
 
 def find_roles(model: nn.Module, config: Config, base_model: nn.Module | None = None) -> dict[str, Role]:
     """Tensor name → role, in the order of `model.parameters()`."""
     declared = find_declared_roles(model)
-    roles = {}
-    for name, tensor in model.named_parameters():
-        module = get_parent_module(model, name)
-        role_name = declared.get(name) or get_role_by_type(
-            re.sub(REPARAMETRIZED_SUFFIX, "weight", name), tensor, module
-        )
-        role = describe_matrix(tensor, module)._replace(is_declared=name in declared)
-        if role_name is None and tensor.shape[-2:] == (config.seq_len, config.width) and base_model is not None:
-            is_table = get_base_tensor(base_model, name).shape[-2] == config.seq_len  # positions
-            role_name = "embedding" if is_table else None
-        if base_model is not None and role_name in ("hidden", None) and not role.is_declared:
-            base_role = describe_matrix(get_base_tensor(base_model, name), module)
-            roles[name] = infer_role_from_growth(role, base_role)
-        else:
-            roles[name] = role._replace(name=role_name or infer_role_from_shape(name, tensor, config))
-
+    tables = [x.weight for x in model.modules() if isinstance(x, nn.Embedding)]
+    tables += [model.get_parameter(name) for name, role in declared.items() if role == "embedding"]
+    if tables and not any(config.width in table.shape for table in tables):
+        raise UserError(f"width {config.width} does not match the model, whose embedding is {tuple(tables[0].shape)}")
+    try:
+        roles = {
+            name: find_role(model, name, declared.get(name), config, base_model) for name, _ in model.named_parameters()
+        }
+    except AmbiguousRoleError:
+        if not hasattr(model, "build_base_model"):  # our own model has this
+            raise
+        return find_roles(model, config, model.build_base_model())  # type: ignore[operator]
     check_sizes(model, roles, config, base_model)
     mark_head(model, roles, config, base_model)
     mark_output_projections(model, roles, config)
     return roles
+
+
+def find_role(model: nn.Module, name: str, declared: str | None, config: Config, base_model: nn.Module | None) -> Role:
+    tensor = model.get_parameter(name)
+    module = get_parent_module(model, name)
+    role = describe_matrix(tensor, module)
+    role_name = declared or get_role_by_type(re.sub(REPARAMETRIZED_SUFFIX, "weight", name), tensor, module)
+    if role_name == "embedding":
+        role = role._replace(input_count=measure_embedding_scale(module) ** 2)
+    if declared or role_name not in ("hidden", None) or not tensor.requires_grad:
+        return role._replace(name=role_name or "small", is_declared=bool(declared))
+
+    description = f"cannot infer the role of {name}, of shape {tuple(tensor.shape)}"
+    advice = f'set roles = {{"{name.rpartition(".")[2]}": ROLE}} on its module, from {", ".join(ROLE_NAMES)}'
+    if base_model is None:
+        if is_clearly_hidden(role, tensor, bool(role_name), config):
+            return role._replace(name="hidden")
+        raise AmbiguousRoleError(f"{description}: pass base_model, the same model at another width, or {advice}")
+
+    base_role = describe_matrix(get_base_tensor(base_model, name), module)
+    has_growing_input = role.fan_in != base_role.fan_in
+    has_growing_output = role.fan_out != base_role.fan_out
+    if role_name is None and has_growing_input != has_growing_output:  # x @ W, x @ W.T, or W[index]
+        if role[1:3] == (config.seq_len, config.width) and has_growing_input:
+            return role._replace(name="embedding")  # of the positions
+        raise UserError(f"{description}, because its layout is unknown: {advice}")
+    if has_growing_input:  # a sum over a dimension that grows
+        return role._replace(name="hidden")
+    return (
+        role._replace(name="embedding", input_count=role.fan_in) if has_growing_output else role._replace(name="small")
+    )
+
+
+def is_clearly_hidden(role: Role, tensor: Tensor, has_known_layout: bool, config: Config) -> bool:
+    """At one width. A fan-in below it may be a fixed rank, and `seq_len` rows may be positions."""
+    if has_known_layout:
+        return role.fan_in >= config.width
+    sizes = tensor.shape[-2:]
+    may_be_table = config.seq_len == sizes[0] != config.width and tensor.numel() == sizes.numel()
+    return config.width in sizes and all(size % config.width == 0 for size in sizes) and not may_be_table
+
+
+def measure_embedding_scale(module: nn.Module) -> float:
+    """The factor by which a subclass of nn.Embedding multiplies its rows, as Gemma's does."""
+    if isinstance(module, nn.Embedding) and type(module).forward is not nn.Embedding.forward:
+        with suppress(Exception), torch.no_grad():  # it may take other arguments, or be on `meta`
+            ones = module.weight.new_ones(2, module.embedding_dim)
+            index = torch.ones(1, 1, dtype=torch.long, device=ones.device)
+            return functional_call(module, {"weight": ones}, index).mean().item() or 1
+    return 1
 
 
 def get_parent_module(model: nn.Module, tensor_name: str) -> nn.Module:
@@ -97,18 +151,19 @@ def get_role_by_type(name: str, tensor: Tensor, module: nn.Module) -> str | None
     if attribute == "weight":
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) or module_name == "embedding":
             return "embedding"
-        if tensor.ndim == 1 or isinstance(module, nn.LayerNorm | nn.RMSNorm):
+        if tensor.ndim == 1 or isinstance(module, nn.LayerNorm) or type(module).__name__.endswith("Norm"):
             return "norm"
         if isinstance(module, CONVS) and module.groups == module.in_channels > 1:  # depthwise
             return "small"
         if isinstance(module, nn.Bilinear):  # it sums d² terms, for which there is no rule
             raise UserError(f"{name} belongs to an nn.Bilinear, which has no scaling rule: give it one in model.roles")
         return SSM_ROLES.get(module_name.rpartition(".")[2], "hidden")
-    if "bias" in attribute or sum(size > 1 for size in tensor.shape) <= 1:
+    is_vector = sum(size > 1 for size in tensor.shape) <= 1
+    if "bias" in attribute or (is_vector and (tensor.ndim < 2 or is_in_repeated_layer(name))):
         return "small"
     if isinstance(module, nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase) or is_expert_stack(tensor, module):
         return "hidden"
-    return "embedding" if re.fullmatch(TABLE_NAMES, attribute) else None
+    return "embedding" if re.fullmatch(TABLE_NAMES, attribute) else "small" if is_vector else None
 
 
 def is_expert_stack(tensor: Tensor, module: nn.Module) -> bool:
@@ -136,39 +191,14 @@ def get_base_tensor(base_model: nn.Module, name: str) -> Tensor:
         raise UserError(f"base_model has no tensor {name}: it must differ from the model only in width") from None
 
 
-def infer_role_from_growth(role: Role, base_role: Role) -> Role:
-    """A sum over a growing dimension is a hidden matrix. A fixed fan-in is an input layer."""
-    if role.fan_in != base_role.fan_in:
-        return role._replace(name="hidden")
-    if role.fan_out != base_role.fan_out:
-        return role._replace(name="embedding", input_count=role.fan_in)
-    return role._replace(name="small")
-
-
-def infer_role_from_shape(name: str, tensor: Tensor, config: Config) -> str:
-    """For a bare nn.Parameter. A dimension that equals `seq_len` might index positions."""
-    sizes = tensor.shape[-2:]
-    may_be_table = config.seq_len == sizes[0] != config.width and tensor.numel() == sizes.numel()
-    if config.width in sizes and all(size % config.width == 0 for size in sizes) and not may_be_table:
-        return "hidden"
-    raise UserError(
-        f"cannot infer the role of {name}, of shape {tuple(tensor.shape)}: pass base_model, the same model at another "
-        f'width, or set roles = {{"{name.rpartition(".")[2]}": ROLE}} on its module, from {", ".join(ROLE_NAMES)}'
-    )
-
-
 def is_in_repeated_layer(name: str) -> bool:
     """True for blocks.0.mlp.weight, and false for head.weight or net.4.weight."""
-    return any(part.isdigit() for part in name.split(".")[:-2])
+    return any(part.isdigit() for part in re.sub(r"\.(weight|bias)$", "", name).split(".")[:-1])
 
 
 def check_sizes(model: nn.Module, roles: dict[str, Role], config: Config, base_model: nn.Module | None) -> None:
-    """Raise for a wrong width or `base_model`, or for an input layer that has the role `hidden`."""
+    """Raise for a wrong `base_model`, or for an input layer that has the role `hidden`."""
     tensors = dict(model.named_parameters())
-    embeddings = [name for name, role in roles.items() if role.name == "embedding"]
-    if embeddings and not any(config.width in tensors[name].shape for name in embeddings):
-        shape = tuple(tensors[embeddings[0]].shape)
-        raise UserError(f"width {config.width} does not match the model, whose {embeddings[0]} is {shape}")
     if base_model is not None:
         if all(tensor.shape == get_base_tensor(base_model, name).shape for name, tensor in tensors.items()):
             raise UserError("base_model has the same shapes as the model: it needs another width")
@@ -190,9 +220,18 @@ def list_outer_matrices(roles: dict[str, Role]) -> list[str]:
 
 def mark_head(model: nn.Module, roles: dict[str, Role], config: Config, base_model: nn.Module | None) -> None:
     tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
-    is_tied = any(x.weight is table for x in model.modules() if isinstance(x, nn.Linear) for table in tables)
-    if is_tied and not config.tie:
-        raise UserError("this model's head is tied to its embedding: untie it, or set tie and apply param.logit_scale")
+    tied_names = [
+        name
+        for name, x in model.named_modules()
+        if isinstance(x, nn.Linear) and any(x.weight is table for table in tables)
+    ]
+    is_tied = bool(tied_names)
+    is_scaled = any(role.input_count != 1 and role.name == "embedding" for role in roles.values())
+    if is_tied and (is_scaled or not config.tie):
+        weight = f"model.{tied_names[0]}.weight"
+        advice = f"untie it with {weight} = nn.Parameter({weight}.clone())"
+        alternative = "" if is_scaled else ", or set tie and apply param.logit_scale"
+        raise UserError(f"this model's head is tied to its embedding: {advice}{alternative}")
     if is_tied or any(role.name == "head" for role in roles.values()):
         return
 
@@ -253,3 +292,28 @@ def mark_output_projections(model: nn.Module, roles: dict[str, Role], config: Co
                 f"zero_out and depth_power apply to the matrix that writes to the residual stream. If that is {name}, "
                 f'name it `out`, or set model.roles = {{"{name}": "output"}}; if there is none, give it the role hidden'
             )
+
+
+def check_unnormalized_outputs(model: nn.Module, roles: dict[str, Role]) -> None:
+    """Run three tokens through a transformers model. Raise if a norm reads an output projection."""
+    if not hasattr(model, "get_input_embeddings"):
+        return
+    outputs: dict[str, Tensor] = {}
+    normalized_names: list[str] = []
+
+    def record_call(name: str, module: nn.Module, inputs: tuple, output: Any) -> None:
+        if roles[name].name == "output" and isinstance(output, Tensor):
+            outputs[name] = output.clone()
+        elif roles[name].name == "norm":
+            normalized_names.extend(key for key, x in outputs.items() if torch.equal(x, inputs[0]))
+
+    with ExitStack() as stack, suppress(Exception), torch.no_grad():  # it may not take tokens
+        for name in roles:
+            stack.enter_context(get_parent_module(model, name).register_forward_hook(partial(record_call, name)))
+        stack.callback(model.train, model.training)
+        model.eval()(torch.arange(3, device=next(model.parameters()).device)[None])
+    if normalized_names:
+        raise UserError(
+            f"a norm follows {normalized_names[0]}, and would undo its zero init and its depth rule: "
+            "set zero_out=False and depth_power=0"
+        )

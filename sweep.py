@@ -38,7 +38,7 @@ from analysis.findings import select_default_axis
 from analysis.verdict import decide_verdict
 from config import Config, UserError
 from support.directories import CHECKPOINT_NAME
-from sweeps import grid, lr_search, report, results
+from sweeps import grid, lr_search, results
 from sweeps.directory import SweepDirectory, Task, build_language_model_task, open_sweep
 from sweeps.scheduler import Scheduler, estimate_duration, map_in_threads, open_scheduler
 
@@ -109,7 +109,7 @@ def run_sweep(flags: Namespace, task: Task) -> list[Group]:
     groups = []
     if any(map(results.has_ended, results.refresh_results(directory.path).values())):
         with redirect_stdout(io.StringIO()) if flags.search else nullcontext():
-            groups = report.run_analysis(directory.path, axis=axis)
+            groups = results.run_analysis(directory.path, axis=axis)
     if flags.search:
         print(*recommendations, f"\nreport and figures: {directory.path / 'report.md'}", sep="\n")
     scheduler.raise_failures()

@@ -87,8 +87,8 @@ def train_loop(run: Run) -> None:
     with Metrics(run, progress) as metrics:
         if metrics.step == metrics.branch_step:
             metrics.save_checkpoint(BRANCH_NAME, model, optimizers)
-        for loss_and_norm in run_steps(model, optimizers, config, run.corpus, metrics.step):
-            metrics.add_step(loss_and_norm)
+        for step_metrics in run_steps(model, optimizers, config, run.corpus, metrics.step):
+            metrics.add_step(step_metrics)
             if metrics.has_pending_metrics:  # a read waits for the GPU, so reads are batched
                 continue
             if metrics.diverged or metrics.step == config.steps:

@@ -19,6 +19,7 @@ import parallel
 import param
 from batches import Corpus
 from config import Config, UserError
+from layers import Context, Recorder
 from model import Model
 from ops.layout import upcast_to_float32
 from ops.loss import IGNORE_INDEX
@@ -28,23 +29,25 @@ from optim import Muon, Sophia, make_optimizers, set_lr
 
 MAX_CHUNK_LOGITS = 2**25  # at a time, where they are materialized
 GRAPH_WARMUP_STEPS = 2  # compilation and the optimizer's state must exist before the capture
+Metrics = dict[str, Tensor]  # name → a scalar on the device
 
 
-def train_step(model: Any, optimizers: list[Optimizer], config: Config, batch: Tensor) -> Tensor:
-    """One update from this rank's sequences, (b, l + 1). Returns their loss term and ‖gradient‖."""
+def train_step(model: Any, optimizers: list[Optimizer], config: Config, batch: Tensor) -> Metrics:
+    """One update from this rank's sequences, (b, l + 1). Returns their share of each metric."""
     for optimizer in optimizers:
         optimizer.zero_grad()
 
     # Forward and backward, accumulating the gradients over micro-batches.
-    loss = torch.zeros((), device=batch.device)
+    metrics: Metrics = {}
     micro_batches = parallel.split_batch(batch, config)
     for rows, weight in micro_batches:  # `weight` is the rows' fraction of the global batch
-        inputs = rows[:, :-1]
-        targets = rows[:, 1:]  # the next token at each position
+        recorder = Recorder()
         with parallel.maybe_no_sync(model, sync=rows is micro_batches[-1][0]):  # one all-reduce
-            weighted_loss = model(inputs, targets) * weight
-            (weighted_loss * parallel.get_world_size()).backward()  # DDP averages; we need the sum
-        loss += weighted_loss.detach()
+            loss = model(rows[:, :-1], rows[:, 1:], recorder)  # each target is the next token
+            objective = (loss + recorder.sum_losses()) * weight
+            (objective * parallel.get_world_size()).backward()  # DDP averages; we need the sum
+        for name, value in {"loss": loss.detach(), **recorder.summarize()}.items():
+            metrics[name] = metrics.get(name, 0) + value * weight
 
     # Clip the global gradient norm to `config.clip`.
     parameters = [x for optimizer in optimizers for group in optimizer.param_groups for x in group["params"]]
@@ -54,15 +57,15 @@ def train_step(model: Any, optimizers: list[Optimizer], config: Config, batch: T
 
     for optimizer in optimizers:
         optimizer.step()
-    return torch.stack([loss, parallel.to_plain_tensor(grad_norm)])
+    return metrics | {"grad_norm": parallel.to_plain_tensor(grad_norm)}
 
 
 def run_steps(
     model: Model, optimizers: list[Optimizer], config: Config, corpus: Corpus, first_step: int = 0
-) -> Iterator[Tensor]:
+) -> Iterator[Metrics]:
     """Yield each `train_step`'s result from `first_step` on. Nothing here waits for the GPU."""
     parallel_model = model if config.fsdp else parallel.wrap_ddp(model)
-    run_step: Callable[[Tensor], Tensor] = partial(train_step, parallel_model, optimizers, config)
+    run_step: Callable[[Tensor], Metrics] = partial(train_step, parallel_model, optimizers, config)
     if config.cuda_graph:
         run_step = capture_cuda_graph(run_step)
 
@@ -134,8 +137,13 @@ def verify_fused_loss(model: Model, device: str) -> bool:
     def compute_loss(hidden: Tensor, weight: nn.Parameter, use_fused_loss: bool) -> Tensor:
         model.head.weight = weight
         model.use_fused_loss = use_fused_loss
-        device_targets = targets.to(hidden.device)
-        return torch.stack([model.train(mode).compute_loss(hidden, device_targets) for mode in (True, False)])
+        totals = []
+        for recorder in Recorder(), None:  # training, and validation
+            context = Context(recorder=recorder)
+            loss = model.train(bool(recorder)).compute_loss(hidden, targets.to(hidden.device), context)
+            extras = recorder.losses + recorder.metrics if recorder else []
+            totals.append(loss + sum(value for _, value in extras))
+        return torch.stack(totals)
 
     # The real head may be zero, which would hide an edit. In bfloat16 these inputs round to small
     # integers, so the logits are exact.
@@ -210,14 +218,15 @@ def sample_labels(model: Model, hidden: Tensor, uniforms: Tensor) -> Tensor:
     return torch.cat(labels).clamp(max=vocab_size - 1).view(uniforms.shape)
 
 
-def capture_cuda_graph(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def capture_cuda_graph(function: Callable[[Tensor], Metrics]) -> Callable[[Tensor], Metrics]:
     """Record a step's kernels once and replay them, without running its Python again."""
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()
     call_count = 0
-    static_input = static_output = torch.empty(0)
+    static_input = torch.empty(0)
+    static_output: Metrics = {}
 
-    def call_graph(x: Tensor) -> Tensor:
+    def call_graph(x: Tensor) -> Metrics:
         nonlocal call_count, static_input, static_output
         call_count += 1
         if call_count <= GRAPH_WARMUP_STEPS:
@@ -225,13 +234,13 @@ def capture_cuda_graph(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor
             with torch.cuda.stream(stream):  # autograd binds each parameter to its first stream
                 output = function(x)
             torch.cuda.current_stream().wait_stream(stream)
-            return output.clone()
+            return {name: value.clone() for name, value in output.items()}
         if call_count == GRAPH_WARMUP_STEPS + 1:
             static_input = torch.empty_like(x)
             with torch.cuda.graph(graph, stream=stream):
                 static_output = function(static_input)
         static_input.copy_(x)
         graph.replay()
-        return static_output.clone()
+        return {name: value.clone() for name, value in static_output.items()}
 
     return call_graph

@@ -42,7 +42,7 @@ from batches import Corpus
 from config import AUTO, Config, UserError, format_flag
 from support.files import hold_lock, to_json, write_json
 from support.formatting import format_table
-from sweeps import budget_tuning, lr_search, proxy_tuning, report
+from sweeps import budget_tuning, lr_search, proxy_tuning, results
 from sweeps.directory import build_language_model_task, open_sweep
 from sweeps.lr_search import round_lr
 from sweeps.scheduler import open_scheduler
@@ -137,7 +137,7 @@ def open_search(
         scheduler.start_progress_bar(sum(count * scheduler.estimate_cost(x) for x, count in runs))
         yield directory.path, scheduler.compute_val_losses, scheduler.pool.size
     with redirect_stdout(io.StringIO()):  # report.md has the curves and the warnings
-        report.run_analysis(directory.path)
+        results.run_analysis(directory.path)
 
 
 def tune_run(
@@ -241,8 +241,10 @@ def format_tuned_command(
     """A fine-tuning run inherits its parent's settings, so its command has only `names`."""
     config = replace(config, lr=round_lr(lr))
     if origin:
-        return f"{report.format_command(config, names={*(names or ()), 'lr'})} --init-from {shlex.quote(origin['run'])}"
-    return report.format_command(config)
+        return (
+            f"{results.format_command(config, names={*(names or ()), 'lr'})} --init-from {shlex.quote(origin['run'])}"
+        )
+    return results.format_command(config)
 
 
 def summarize_loss(loss: Estimate) -> dict:

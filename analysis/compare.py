@@ -2,12 +2,14 @@
 
 import math
 from collections import defaultdict
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from analysis.curves import Curve, Run, compute_paired_difference, find_optimum, group_by_cell
 from analysis.transfer_law import Fit
+from analysis.verdict import MIN_Z_SCORE
 from config import LAYER_SETTINGS, RECIPES, SETTINGS, SWITCHES, Config, list_settings
 
 # These define the data and the compute budget. Settings in neither list define the training method.
@@ -127,7 +129,15 @@ def add_compute_comparison(groups: list[Group]) -> None:
         for group, curve in zip(same_training, curves, strict=True):
             log_flops, *log_columns = np.log(curve).T
             loss, tokens = (math.exp(np.interp(math.log(flops), log_flops, column)) for column in log_columns)
-            group.summary["at_equal_flops"] = {"flops": flops, "loss": loss, "tokens": tokens}
+            seed_count = min(len(get_tuned_losses(group, size)) for size in group.curves)
+            error = loss * group.summary["noise_percent"] / 100 / math.sqrt(max(1, seed_count))
+            group.summary["at_equal_flops"] = dict(flops=flops, loss=loss, error=error, tokens=tokens)
+
+        best, *others = sorted((x.summary["at_equal_flops"] for x in same_training), key=itemgetter("loss"))
+        for other in others:
+            margin = MIN_Z_SCORE * math.hypot(best["error"], other["error"])
+            other["verdict"] = "worse" if other["loss"] - best["loss"] > margin else "tie"
+        best["verdict"] = "best" if others[0]["verdict"] == "worse" else "tie"
 
 
 def list_compute_points(summary: dict) -> list[tuple[float, float, float]]:

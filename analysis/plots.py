@@ -74,7 +74,9 @@ def draw_curves(axes: Axes, group: Group, linestyle: str = "-") -> None:
     summary = group.summary
     for row, (size, color) in enumerate(assign_colors(group.curves).items()):
         curve: Curve = group.curves[size]
-        axes.plot(list(curve), list(curve.values()), "o" + linestyle, color=color, label=str(size))
+        parameter_count = summary["parameters"][str(size)]
+        label = f"{size} ({parameter_count / 1e6:.2g}M)" if parameter_count else str(size)
+        axes.plot(list(curve), list(curve.values()), "o" + linestyle, color=color, label=label)
         diverged = [lr for lr, loss in curve.items() if math.isinf(loss)]
         heights = [0.98 - 0.035 * row] * len(diverged)  # as fractions of the panel
         axes.plot(diverged, heights, "x", color=color, ms=5, transform=axes.get_xaxis_transform())
@@ -91,7 +93,8 @@ def draw_curves(axes: Axes, group: Group, linestyle: str = "-") -> None:
     outcome = summary["verdict"] + (f" (gap {gap:.2f}%)" if gap is not None and math.isfinite(gap) else "")
     axes.set_title(textwrap.fill(f"{group.title}: {outcome}", 44))
     axes.set_ylabel(LOSS_NAMES.get(summary["loss"], summary["loss"]))
-    axes.legend(title=summary["axis"], handlelength=1.2, borderaxespad=0, **OUTSIDE_LEGEND)
+    legend_title = summary["axis"] + " (parameters)" * any(summary["parameters"].values())
+    axes.legend(title=legend_title, handlelength=1.2, borderaxespad=0, **OUTSIDE_LEGEND)
 
 
 def draw_fit(axes: Axes, group: Group) -> None:

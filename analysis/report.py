@@ -11,15 +11,18 @@ TARGET_LR_FORMAT = "best LR at the target: {lr:.3g} (from {low:.2g} to {high:.2g
 METRICS = {"E": "E", "kappa": "κ", "R": "R(∞)"}
 OVERVIEW_CAPTION = (
     "Best LRs are listed by size, with * on the grid's edge; shift is the last divided by the "
-    "first. Behind is the last loss minus that of the best training method for the model, ± its "
-    "standard error over seeds."
+    "first. The parameters and the FLOPs are those of the last size. Behind is the last loss "
+    "minus that of the best training method for the model, ± its standard error over seeds."
 )
 MODELS_CAPTION = (
     "Each model is at its own best LR, with * on the grid's edge. Behind is its loss minus the "
     "best model's at that size, paired by seed, ± the standard error; one seed gives no error. "
     "Compare the FLOPs before the losses."
 )
-COMPUTE_CAPTION = "The models at equal compute: each one's loss at its best LR, interpolated between its sizes."
+COMPUTE_CAPTION = (
+    "The models at equal compute: each one's loss at its best LR, interpolated between its sizes, "
+    "± the standard error. A tie is a difference from the best that noise could explain."
+)
 INTRODUCTION = (
     "Each experiment trains a model at several sizes and learning rates (LRs), to see whether the "
     "LR that is best for the smallest is still good for the largest. The **gap** is that LR's "
@@ -75,6 +78,8 @@ def build_overview_table(groups: list[Group]) -> Table:
             "shift": format_number(summary["shift"], ".2g"),
             "gap %": format_number(summary["gap_percent"], ".2f"),
             "verdict": summary["verdict"],
+            "parameters": format_number([*summary["parameters"].values()][-1]),
+            "FLOPs": format_number([*summary["flops"].values()][-1]),
             "last loss": format_number([*summary["best_losses"].values()][-1], ".3f"),
             "behind": format_difference(summary["behind"]),
         }
@@ -104,8 +109,11 @@ def build_model_table(groups: list[Group]) -> Table:
 def build_compute_table(groups: list[Group]) -> Table:
     points = [(x.summary["at_equal_flops"], x.title) for x in groups if "at_equal_flops" in x.summary]
     points.sort(key=lambda item: (item[0]["flops"], item[0]["loss"]))
-    rows = [[f"{x['flops']:.3g}", title, f"{x['tokens']:.3g}", f"{x['loss']:.4f}"] for x, title in points]
-    return [["FLOPs", "model", "tokens", groups[0].summary["loss"]], *rows] if rows else []
+    rows = []
+    for x, title in points:
+        loss = f"{x['loss']:.4f} ± {x['error']:.4f}"
+        rows.append([f"{x['flops']:.3g}", title, f"{x['tokens']:.3g}", loss, x["verdict"]])
+    return [["FLOPs", "model", "tokens", groups[0].summary["loss"], ""], *rows] if rows else []
 
 
 def build_comparison_tables(groups: list[Group]) -> list[tuple[Table, str]]:

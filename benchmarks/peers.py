@@ -85,23 +85,23 @@ def build_transformers_model(config: Config, **options: Any) -> Any:
 
 def build_standard_step(
     model: nn.Module, compute_loss: Callable[[Tensor], Tensor], config: Config
-) -> Callable[[Tensor], Tensor]:
+) -> Callable[[Tensor], dict]:
     """A conventional training step: autocast, clipping, fused AdamW."""
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=config.device == "cuda")
 
-    def step(batch: Tensor) -> Tensor:
+    def step(batch: Tensor) -> dict:
         optimizer.zero_grad()
         with torch.autocast(config.device, torch.bfloat16, config.dtype == "bfloat16", cache_enabled=False):
             loss = compute_loss(batch)
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        return loss.detach()
+        return {"loss": loss.detach()}
 
     return step
 
 
-def build_transformers_step(config: Config, compile: bool = False, **options: Any) -> Callable[[Tensor], Tensor]:
+def build_transformers_step(config: Config, compile: bool = False, **options: Any) -> Callable[[Tensor], dict]:
     model = build_transformers_model(config, **options).to(config.device).train()
 
     def compute_loss(batch: Tensor) -> Tensor:
@@ -121,7 +121,7 @@ def run_mamba_ssm_block(block: Any, x: Tensor, context: Context) -> Tensor:
     return x + block.stages[1][0](to_autocast_dtype(block.norms[1](x)), context)
 
 
-def build_mamba_ssm_step(config: Config, cuda_graph: bool = False) -> Callable[[Tensor], Tensor]:
+def build_mamba_ssm_step(config: Config, cuda_graph: bool = False) -> Callable[[Tensor], dict]:
     """Our model, compiled, with mamba-ssm's fused layer, and all logits of a padded vocabulary."""
     import causal_conv1d  # noqa: F401  # without it, mamba-ssm silently leaves its fused path
     from mamba_ssm import Mamba

@@ -34,7 +34,7 @@ val_count = len(tokens) // 10
 corpus = Corpus(train=tokens[:-val_count], val=tokens[-val_count:])
 
 model, optimizers = build_model_and_optimizers(config, vocab_size=256)
-for step, (loss, grad_norm) in enumerate(run_steps(model, optimizers, config, corpus), 1):
+for step, metrics in enumerate(run_steps(model, optimizers, config, corpus), 1):
     if step % 20 == 0:
-        print(f"step {step}: loss {loss:.6f}, gradient norm {grad_norm:.3f}")
+        print(f"step {step}: loss {metrics['loss']:.6f}, gradient norm {metrics['grad_norm']:.3f}")
 print(f"validation loss {compute_val_loss(model, config, corpus):.6f}")

@@ -18,6 +18,8 @@ class GatedLinearAttention(nn.Module):
     y = out(norm(qᵀ h) · silu(gate(x)))
     """
 
+    roles = {"forget_up": "hidden"}  # as in the hybrid study, although its fan-in is fixed
+
     def __init__(self, config: Config):
         super().__init__()
         d = config.width

@@ -12,6 +12,7 @@ from transformers import Cache, DynamicCache, DynamicLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from config import Config
+from extra_layers.moe import MoE
 from model import Model
 
 
@@ -26,6 +27,10 @@ class Backbone(Model):
         self.gradient_checkpointing = False  # transformers sets this
         # from_pretrained leaves a non-persistent buffer uninitialized, so make all persistent.
         for module in self.modules():
+            if isinstance(module, MoE):  # only `context.add_loss` trains it, so here it is fixed
+                bias = module.bias.detach()
+                del module.bias
+                module.register_buffer("bias", bias)
             for name, buffer in list(module.named_buffers(recurse=False)):
                 module.register_buffer(name, buffer)
 

@@ -112,9 +112,9 @@ def measure_updates(config: Config, corpus: Corpus, window: list | None = None) 
     previous = {t: t.detach().clone() for t in group_by_tensor}
 
     history = []
-    for _, grad_norm in trainer.run_steps(model, optimizers, config, corpus):
+    for training_metrics in trainer.run_steps(model, optimizers, config, corpus):
         # The step clipped the gradients in place. This factor restores their scale.
-        unclip_factor = (grad_norm / config.clip).clamp(min=1) if config.clip else 1
+        unclip_factor = (training_metrics["grad_norm"] / config.clip).clamp(min=1) if config.clip else 1
         update_norms = {name: compute_total_norm(t - previous[t] for t in components[name]) for name in components}
         step_metrics = {}
         for name, tensors in components.items():

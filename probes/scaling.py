@@ -6,8 +6,10 @@ gives an exponent of ±1, and a wrong initialization or a missing 1/√width giv
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
@@ -19,6 +21,7 @@ from torch import Tensor, nn
 
 import param
 from config import Config, UserError
+from layers import Recorder
 from model import Model, get_block_letters
 from ops.rng import fork_rngs, seed_rngs
 from optim import make_optimizers
@@ -108,7 +111,7 @@ def check_scaling(
         if rule.lr > 0:
             narrow_tensor = narrow_model.get_parameter(name)
             sizes = zip(narrow_tensor.shape, next_model.get_parameter(name).shape, strict=True)
-            growing_count = sum(narrow != wide for narrow, wide in sizes)
+            growing_count = sum(wide / narrow > (widths[1] / widths[0]) ** 0.6 for narrow, wide in sizes)
             is_table = not name.endswith("weight") or isinstance(get_parent_module(narrow_model, name), nn.Embedding)
             # A vector, a router or a low-rank projection may lose its effect: a scheme may lower
             # its LR, and at initialization its gradient is a sum of uncorrelated terms. That is
@@ -138,9 +141,10 @@ def measure_step(
     add_noise(tensor for tensor in tensors.values() if not tensor.any())
 
     activations: dict[tuple[str, str], float] = {}
-    for name, module in model.named_modules():
-        module.register_forward_hook(partial(record_activations, activations, name))
-    compute_loss(model).backward()
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            hooks.enter_context(module.register_forward_hook(partial(record_activations, activations, name)))
+        compute_loss(model).backward()
 
     previous = {name: tensor.detach().clone() for name, tensor in tensors.items()}
     for optimizer in make_optimizers(model, config, base_model):
@@ -151,7 +155,18 @@ def measure_step(
     for name, tensor in tensors.items():
         if tensor.grad is not None:
             effects[name] = abs((tensor.grad * (previous[name] - tensor.detach())).sum().item())
-    return Measurement(effects, activations)
+    return Measurement(average_over_experts(model, effects), activations)
+
+
+def average_over_experts(model: nn.Module, effects: dict[str, float]) -> dict[str, float]:
+    """Within a block, a list of equal modules shares one mean: each sees few tokens, so is noisy."""
+    siblings = defaultdict(list)
+    for name in effects:
+        match = re.fullmatch(r"(.*\.\d+\..*)\.\d+\.(.*)", name)
+        modules = list(model.get_submodule(match[1]).children()) if match else []
+        is_expert = len(modules) > 2 and len(set(map(repr, modules))) == 1
+        siblings[match.groups() if match and is_expert else name].append(name)
+    return {name: fmean(effects[x] for x in names) for names in siblings.values() for name in names}
 
 
 def record_activations(activations: dict, name: str, module: nn.Module, inputs: tuple, output: Any) -> None:
@@ -234,7 +249,8 @@ def check_blocks(settings: dict, widths: list[int] | None) -> tuple[dict, str]:
         return Model(replace(config, width=width), model_checks.VOCAB_SIZE).to(config.device)
 
     def compute_loss(model: Model) -> Tensor:
-        return model(batch[:, :-1], batch[:, 1:])
+        recorder = Recorder()
+        return model(batch[:, :-1], batch[:, 1:], recorder) + recorder.sum_losses()
 
     with use_threads(config.threads or select_thread_count()):
         model = model_checks.build_test_model(replace(config, seq_len=settings.get("seq_len", Config.seq_len)))

@@ -368,7 +368,7 @@ def measure_flop_rate(config: Config) -> float:
     end_times = []
     with use_threads(config.threads), fork_rngs(config.device):
         for metrics in trainer.run_steps(*start_training(config), config, Corpus(tokens, tokens, "")):
-            metrics.tolist()  # waits for the GPU
+            metrics["grad_norm"].item()  # waits for the GPU
             end_times.append(time.perf_counter())
     torch.cuda.empty_cache()
     seconds = float(np.median(np.diff(end_times[WARMUP_STEP_COUNT - 1 :])))

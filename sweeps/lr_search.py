@@ -18,7 +18,7 @@ from batches import Corpus
 from config import Config, UserError
 from sweeps import grid
 from sweeps.directory import Task
-from sweeps.report import format_command
+from sweeps.results import format_command
 from sweeps.scheduler import map_in_threads
 from training.flops import count_run_flops
 

@@ -5,6 +5,6 @@ from numba.core.registry import cpu_target
 
 import train  # noqa: F401
 from ops.cpu import delta_rule, scan  # noqa: F401
-from sweeps import report  # noqa: F401  # the main script imports it
+from sweeps import results  # noqa: F401  # the main script imports it
 
 cpu_target.target_context.refresh()  # Numba otherwise does this on its first call, in every worker

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 from analysis import transfer_law
 from analysis import verdict as verdicts
-from analysis.compare import compute_differences_from_best
+from analysis.compare import Group, compute_differences_from_best
 from analysis.curves import Run, compute_mean_curves, interpolate_optimum
 from analysis.tables import format_csv
 from analyze import analyse
 from config import UserError
-from sweeps.report import run_analysis
+from sweeps.results import run_analysis
 
 INF = math.inf
 
@@ -303,7 +303,7 @@ def test_schemes_are_compared_on_paired_seeds_and_only_within_an_architecture(tm
 
 def test_analysis_imports_no_torch():
     subprocess.run(
-        [sys.executable, "-c", "import sys, analyze, analysis.plots, sweeps.report; sys.exit('torch' in sys.modules)"],
+        [sys.executable, "-c", "import sys, analyze, analysis.plots, sweeps.results; sys.exit('torch' in sys.modules)"],
         cwd=ROOT,
         check=True,
     )
@@ -593,5 +593,16 @@ def test_models_are_compared_each_at_its_own_best_lr(tmp_path, capsys):
 
 
 def test_models_with_unequal_seeds_share_one_reference():
-    tuned_losses = [{"1": 1.0}, {"1": 1.1, "2": 1.3}, {"1": 1.2, "2": 1.4}]
-    assert [result["loss"] for result in compute_differences_from_best(tuned_losses)] == pytest.approx([0, 0.1, 0.2])
+    groups = []
+    for losses in [1.0], [1.1, 1.3], [1.2, 1.4]:
+        runs = [Run(64, 1.0, loss, str(seed)) for seed, loss in enumerate(losses)]
+        groups.append(Group({}, runs, compute_mean_curves(runs), None, []))
+    assert [x["loss"] for x in compute_differences_from_best(groups, 64)] == pytest.approx([0, 0.1, 0.2])
+
+
+@pytest.mark.parametrize("difference, expected", [(0.005, ["tie", "tie"]), (0.1, ["best", "worse"])])
+def test_verdict_at_equal_compute_allows_for_noise(tmp_path, difference, expected):
+    lines = ["arch,width,lr,loss,flops,tokens"]
+    lines += [f"{arch},64,1,{loss},1e12,1e6" for arch, loss in (("MT", 2), ("ME", 2 + difference))]
+    (tmp_path / "a.csv").write_text("\n".join(lines))
+    assert [x["at_equal_flops"]["verdict"] for x in get_summaries(tmp_path / "a.csv")] == expected

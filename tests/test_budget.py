@@ -49,7 +49,7 @@ def test_matmul_flops_match_torch(settings):
 
 
 def test_attention_flops_are_half_of_torchs_unmasked_count():
-    layer = layers.Attention(make_tiny_config())
+    layer = layers.Attention(make_tiny_config(seq_len=100))
     q, k, v = torch.randn(3, 1, 2, 100, 16, requires_grad=True)
     with FlopCounterMode(display=False) as counter:
         ((q @ k.mT).softmax(3) @ v).sum().backward()

@@ -115,6 +115,7 @@ def test_check_passes_our_blocks(blocks, settings):
     assert list_failures(result) == {}
 
 
+@pytest.mark.slow
 def test_check_command_exits_with_1_under_sp():
     command = build_command("probe.py", *"check --arch T --scheme sp --width 32 128 --json".split())
     process = subprocess.run(command, capture_output=True, text=True)

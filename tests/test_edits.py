@@ -198,6 +198,7 @@ def test_random_layer_is_consistent_across_recompute_validation_and_resume(check
     assert outputs[0] == outputs[1] and outputs[0][0] == 0
 
 
+@pytest.mark.slow
 def test_simd_edit_recompiles_kernels_and_is_detected(checkout):
     flags = "--arch", "F", "--depth", "1"  # the only kernel is the loss's softmax
     _, original_loss, _ = checkout.train(*flags)

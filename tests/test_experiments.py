@@ -115,7 +115,6 @@ def test_experiment_has_the_documented_run_count_and_trains(path):
         initial_parameters = [tensor.detach().clone() for tensor in model.parameters()]
         steps = trainer.run_steps(model, optimizers, config, data.load_corpus(config))
         next(steps)  # if the head starts at zero, the blocks get no gradient in step 1
-        loss, grad_norm = next(steps)
-        assert math.isfinite(loss + grad_norm)
+        assert math.isfinite(sum(next(steps).values()))
         assert any(tensor.grad is not None and tensor.grad.any() for tensor in model.blocks[0].parameters())
         assert not all(map(torch.equal, initial_parameters, model.parameters()))

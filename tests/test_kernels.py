@@ -156,6 +156,7 @@ def test_scan_at_tile_boundaries(device, batch, length, channels, state_size, zo
     assert_scan_matches(make_scan_inputs(device, batch, length, channels, state_size), zoh)
 
 
+@pytest.mark.slow
 @parametrize_devices
 @pytest.mark.parametrize("sizes", [(3, 200, 130, 16), (1, 2049, 64, 17), (2, 40, 64, 256), (300, 33, 128, 16)])
 @pytest.mark.parametrize("zoh", [False, True])
@@ -549,7 +550,7 @@ def compute_soft_capped_logits(model, hidden):
     return 5 * (model.head(hidden) / 5).tanh()
 
 
-def compute_smoothed_loss(model, hidden, targets):
+def compute_smoothed_loss(model, hidden, targets, context=None):
     """`Model.compute_loss` with label smoothing added to its definition, but not to its fused branch."""
     if model.use_fused_loss:
         return loss.linear_cross_entropy(hidden, model.head.weight, targets)
@@ -635,7 +636,7 @@ LOSS_EDITS = {
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("edit", LOSS_EDITS)
 def test_small_edit_to_the_loss_changes_the_result(edit, dtype, monkeypatch, capsys):
-    def compute_loss(model, hidden, targets):
+    def compute_loss(model, hidden, targets, context=None):
         if model.use_fused_loss:
             return loss.linear_cross_entropy(hidden, model.head.weight, targets)
         logits = upcast_to_float32(model.compute_logits(hidden)).flatten(0, -2)

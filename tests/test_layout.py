@@ -130,10 +130,12 @@ def test_doc_links_resolve():
 @pytest.mark.slow
 def test_extending_snippets_run(tmp_path):
     checkout = copy_checkout(tmp_path / "checkout")
-    layer, block, scheme, optimizer, dataset, setting = re.findall(
+    layer, block, balance, z_loss, scheme, optimizer, dataset, setting = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text("utf-8"), re.DOTALL
     )
+    assert balance in (ROOT / "extra_layers/moe.py").read_text("utf-8")
     insertions = [
+        ("model.py", "        return F.cross_entropy(logits", z_loss),
         ("layers.py", "class Conv(", layer),
         ("model.py", '    "M": [[build_mamba]],', block),
         ("param.py", '        "mup": mup,', scheme),
@@ -149,7 +151,7 @@ def test_extending_snippets_run(tmp_path):
         (checkout / name).write_text(source.replace(anchor, text + anchor), encoding="utf-8")
 
     def run_train(*flags):
-        new_flags = "--arch TE --scheme mup-random-head --optimizer rmsprop --mlp-ratio 2".split()
+        new_flags = "--arch TX --scheme mup-random-head --optimizer rmsprop --mlp-ratio 2".split()
         return subprocess.check_output(
             [sys.executable, checkout / "train.py", *flags, *new_flags], cwd=tmp_path, text=True
         )

@@ -84,6 +84,7 @@ def test_search_on_real_runs_recovers_from_an_lr_100_times_too_high(tmp_path, ca
     assert target.lr in (1, 3) and (target.width, target.steps) == (96, 150)
 
 
+@pytest.mark.slow
 def test_search_on_too_little_text_recommends_no_command(tmp_path, capsys):
     (tmp_path / "a.txt").write_text(make_squares_text(21))
     run_search(make_tiny_config(data=tmp_path / "a.txt", seq_len=16), "--target-width 128", tmp_path / "sweep")

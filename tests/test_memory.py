@@ -64,6 +64,7 @@ def test_plan_bounds_the_traced_peak(settings, device):
     assert 0.5 <= trace_sequence_bytes(config) / measure_sequence_bytes(config, device) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", VARIANTS, ids=str)
 def test_plan_without_a_gpu_bounds_the_peak_of_its_operations_in_bfloat16(settings, monkeypatch):
     monkeypatch.setattr(mamba2, "MAX_SCAN_STATE_SIZE", 0)
@@ -93,7 +94,7 @@ def test_plan_counts_a_layer_of_the_user(device, monkeypatch):
 
 
 def test_plan_counts_the_logits_of_an_edited_loss(monkeypatch):
-    def compute_loss(model, hidden, targets, original=Model.compute_loss):
+    def compute_loss(model, hidden, targets, context, original=Model.compute_loss):
         z_loss = 0 if model.use_fused_loss else model.compute_logits(hidden).logsumexp(2).square().mean()
         return original(model, hidden, targets) + 1e-5 * z_loss
 
@@ -132,7 +133,7 @@ def test_micro_batch_is_halved_until_it_fits(tmp_path, monkeypatch):
     train(replace(config, out=tmp_path / "expected", micro_batch=2), quiet=True)
     call_count = 0
 
-    def forward(model, tokens, targets, original=Model.forward):
+    def forward(model, tokens, targets, recorder=None, original=Model.forward):
         """Eight rows never fit, and four fit only until the optimizer has its state."""
         nonlocal call_count
         call_count += 1

@@ -121,6 +121,7 @@ def test_child_on_a_subdirectory_validates_on_unseen_text_or_is_refused():
         train(init_from="child", data="all/tiny", steps=2, out="grandchild")
 
 
+@pytest.mark.slow
 def test_sweep_takes_a_mixture():
     sweep(**vars(CONFIG) | {"out": "sweep", "lr": [1], "workers": 1})
     (path,) = Path("sweep").glob("runs/*/result.json")

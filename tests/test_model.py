@@ -179,6 +179,7 @@ def test_cached_decoding_matches_full_forward_beyond_training_length(overrides):
     assert model(tokens[:, :-1], tokens[:, 1:]).item() == pytest.approx(expected_loss, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("mode", ["compiled", "bfloat16", "recomputed"])
 @pytest.mark.parametrize("mamba", [1, 3])

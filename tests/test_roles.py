@@ -9,6 +9,7 @@ from torch import nn
 import param
 from config import Config, UserError
 from examples.external_models import MODEL_NAMES, build_external_model
+from model import BLOCKS, Model
 from optim import make_optimizers, set_lr
 
 d = 64
@@ -90,14 +91,42 @@ def test_stacked_experts_get_the_updates_of_separate_matrices():
 
 @given(st.integers(2, 40), st.booleans(), st.booleans())
 def test_base_model_settles_a_tensor_by_the_dimensions_that_grow(size, rows_grow, columns_grow):
-    def build_model(width):
-        shape = (3 * width // 2 if rows_grow else size, 3 * width // 2 if columns_grow else size)
-        return build_language_model(build_bare_layer(odd=shape), width)
+    def get_role(is_bare):
+        def build_model(width):
+            shape = (3 * width // 2 if rows_grow else size, 3 * width // 2 if columns_grow else size)
+            layer = build_bare_layer(odd=shape) if is_bare else nn.Linear(*shape[::-1], bias=False)
+            return build_language_model(nn.ModuleList([nn.ModuleList([layer])]), width)
 
-    with pytest.raises(UserError, match="layer.odd"):
-        get_roles(build_model(d))
+        return list(get_roles(build_model(d), build_model(d // 2)).values())[1]
+
     expected = "hidden" if columns_grow else "embedding" if rows_grow else "small"
-    assert get_roles(build_model(d), build_model(d // 2))["layer.odd"] == expected
+    assert get_role(is_bare=False) == expected
+    if rows_grow == columns_grow:
+        assert get_role(is_bare=True) == expected
+    else:  # it may be used as x @ W or as x @ W.T
+        with pytest.raises(UserError, match="layer.0.0.odd.*layout is unknown"):
+            get_role(is_bare=True)
+
+
+def test_low_rank_layer_in_our_model_gets_its_rule_without_a_base_model(monkeypatch):
+    def build_layer(config):
+        return nn.ModuleDict(
+            {
+                "a": nn.Linear(config.width, 4),
+                "b": nn.Linear(4, config.width),
+                "out": nn.Linear(config.width, config.width),
+            }
+        )
+
+    monkeypatch.setitem(BLOCKS, "X", [[build_layer]])
+    config = Config(arch="MX", width=d, depth=2)
+    assert param.rules(Model(config, 99), config)["blocks.1.stages.0.0.b.weight"].lr == 4**-0.5
+
+
+def test_compiled_model_has_the_same_rules():
+    config = Config(recipe="fast", arch="T", width=d, depth=1)
+    model = Model(config, 99)
+    assert list(param.rules(torch.compile(model), config).values()) == list(param.rules(model, config).values())
 
 
 def test_base_model_finds_the_input_layer_and_the_head_of_an_mlp():
@@ -162,7 +191,7 @@ def test_patch_embedding_beside_learned_positions_is_not_taken_for_a_hidden_matr
         positions = build_bare_layer(pos_embed=(1, 9, width))
         return nn.ModuleDict({"patches": patches, "positions": positions, "head": nn.Linear(width, 10, False)})
 
-    with pytest.raises(UserError, match="patches.proj.weight is an input layer"):
+    with pytest.raises(UserError, match="patches.proj.weight.*pass base_model"):
         get_roles(build_model(d))
     assert " ".join(get_roles(build_model(d), build_model(16)).values()) == "embedding embedding head"
 

@@ -94,7 +94,9 @@ def test_hybrid_study_schemes(scheme, expected):
 def test_blockwise_lrs_at_width_1024_match_paper():
     shapes = {"A_log": (2048, 16), "B.weight": (16, 2048), "C.weight": (16, 2048)}
     lrs = [
-        param.get_rule(name, torch.empty(shape), Role(name[0]), Config(width=1024, scheme="blockwise")).lr
+        param.get_rule(
+            name, torch.empty(shape, requires_grad=True), Role(name[0]), Config(width=1024, scheme="blockwise")
+        ).lr
         for name, shape in shapes.items()
     ]
     assert lrs == pytest.approx([4.0, 0.5, 0.031], abs=3e-4)

@@ -28,12 +28,12 @@ BASE = make_tiny_config(batch_size=7, micro_batch=1, steps=4, seq_len=16, val_to
 FAST = make_tiny_config(recipe="fast", batch_size=7, steps=12, seq_len=16, val_tokens=48, bigram_rows=50, fsdp=True)
 FAST = replace(FAST, warmup_steps=2, eval_every=3)
 CONFIGS = {
-    2: {"adamw": replace(BASE, tie=True), "blocks": replace(FAST, arch="TNFAGDP", depth=7, head_dim=8, steps=3)},
+    2: {"adamw": replace(BASE, tie=True), "blocks": replace(FAST, arch="TNFAGDPE", depth=8, head_dim=8, steps=3)},
     3: {"sgd": replace(BASE, optimizer="sgd", clip=0), "sophia": replace(BASE, optimizer="sophia"), "fast": FAST},
     4: {"muon": replace(BASE, optimizer="muon", mamba=3, recompute=True, tie=True, micro_batch=2)},
 }
 CONFIGS[4]["replicated"] = replace(BASE, optimizer="muon", shard_count=2)
-BFLOAT16_CONFIG = replace(FAST, arch="HNGDP", depth=5, head_dim=8, dtype="bfloat16", steps=3)
+BFLOAT16_CONFIG = replace(FAST, arch="HNGDPE", depth=6, head_dim=8, dtype="bfloat16", steps=3)
 RUN_CONFIGS = CONFIGS[2] | CONFIGS[3] | CONFIGS[4] | dict.fromkeys(["moved", "from-plain", "retried"], FAST)
 GRADIENT_CONFIG = replace(BASE, optimizer="muon", tie=True, clip=0)
 
@@ -162,7 +162,7 @@ def test_gpu_run_logs_its_mfu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H200")
     config = make_tiny_config(device="cuda", dtype="bfloat16", lr=1, steps=1)
     metrics = Metrics(Run(config, None), {})
-    metrics.add_step(torch.tensor([3.0, 1.0]))
+    metrics.add_step({"loss": torch.tensor(3.0), "grad_norm": torch.tensor(1.0)})
     result = metrics.build_result()
     assert result["mfu"] == pytest.approx(result["tokens_per_s"] * count_token_flops(config) / 989e12)
     assert metrics.log[0]["mfu"] == round(result["mfu"], 4)

@@ -111,8 +111,8 @@ class BatchNormLayer(nn.Module):
 
 
 def test_buffers_are_saved_and_not_updated_by_validation(monkeypatch):
-    monkeypatch.setitem(model.BLOCKS, "E", [[BatchNormLayer]])
-    train(make_tiny_config(arch="E", eval_every=2, out="stored"), quiet=True)
+    monkeypatch.setitem(model.BLOCKS, "X", [[BatchNormLayer]])
+    train(make_tiny_config(arch="X", eval_every=2, out="stored"), quiet=True)
     norm = load_model("stored").blocks[0].stages[0][0].norm
     assert norm.num_batches_tracked == 12 and norm.running_mean.any() and not norm.training
 

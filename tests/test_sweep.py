@@ -32,7 +32,7 @@ from PIL import Image
 import sweep
 from analyze import analyse
 from config import UserError
-from sweeps import report, scheduler
+from sweeps import results, scheduler
 from sweeps.directory import build_language_model_task
 from sweeps.workers import WorkerPool
 from train import train
@@ -215,6 +215,7 @@ def test_run_that_failed_on_a_full_disk_resumes_in_its_directory(monkeypatch):
     assert list(SWEEP.glob("runs/*")) == [run] and not (run / "failure.json").exists()
 
 
+@pytest.mark.slow
 def test_finished_sweep_accepts_track_and_rejects_keep_checkpoints():
     run_sweep("", lr=1)
     run_sweep("--track tensorboard", lr=1)
@@ -247,6 +248,7 @@ def test_inconclusive_verdict_gets_seeds_only_at_the_deciding_lrs(monkeypatch):
     assert {row["lr"] for row in read_rows() if row["seed"] != "42"} == {"1.0", "3.0"}
 
 
+@pytest.mark.slow
 def test_rows_survive_deleted_runs_truncated_logs_and_a_read_only_directory(monkeypatch, capsys):
     flags = "--width 32 48 --most-seeds 1 --lr"
     run_sweep(f"{flags} 0.3 1")
@@ -254,7 +256,7 @@ def test_rows_survive_deleted_runs_truncated_logs_and_a_read_only_directory(monk
     for log in SWEEP.glob("runs/*/log.jsonl"):
         log.write_text(log.read_text()[:-9])
     shutil.rmtree(SWEEP / "runs" / rows[0]["run"])
-    report.run_analysis(SWEEP)
+    results.run_analysis(SWEEP)
     assert read_rows() == rows
 
     shutil.rmtree(SWEEP / "runs")
@@ -264,7 +266,7 @@ def test_rows_survive_deleted_runs_truncated_logs_and_a_read_only_directory(monk
 
     # A mock, because root ignores file permissions.
     monkeypatch.setattr("filelock.FileLock.acquire", Mock(side_effect=PermissionError(13, "Permission denied")))
-    assert len(report.run_analysis(SWEEP)[0].runs) == len(analyse(SWEEP)[0].runs) == 6
+    assert len(results.run_analysis(SWEEP)[0].runs) == len(analyse(SWEEP)[0].runs) == 6
     assert "Permission denied" in capsys.readouterr().out
 
 

@@ -13,7 +13,7 @@ from analysis import verdict
 from analysis.tables import format_csv
 from analyze import analyse
 from config import UserError
-from sweeps.report import run_analysis
+from sweeps.results import run_analysis
 
 LRS = (0.001, 0.002, 0.004, 0.008, 0.016)
 

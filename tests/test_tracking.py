@@ -6,7 +6,7 @@ import pytest
 from conftest import interrupt_at, make_tiny_config, read_curve, read_directory
 
 from train import train
-from training import metrics
+from training import tracking
 
 pytestmark = pytest.mark.usefixtures("temporary_cwd")
 WANDB_BLOCK_SIZE = 32768
@@ -94,7 +94,7 @@ def test_active_wandb_run_of_the_caller_stays_separate_and_open():
 
 
 def test_tracker_error_does_not_stop_training(monkeypatch, capsys):
-    backend = metrics.Backend(log_metrics=lambda step, metrics: 1 / (step - 3), close=lambda: None)
+    backend = tracking.Backend(log_metrics=lambda step, metrics: 1 / (step - 3), close=lambda: None)
     monkeypatch.setattr("training.tracking.open_tensorboard", lambda config, directory: backend)
     assert train(make_tiny_config(out="a", track="tensorboard"), quiet=True)["steps"] == 12
     assert capsys.readouterr().err.count("ZeroDivisionError") == 1

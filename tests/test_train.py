@@ -246,7 +246,7 @@ def test_divergence_requires_a_nan_or_a_sustained_high_loss(losses, expected_sto
     metrics = Metrics(Run(make_resolved_config(steps=100), Corpus(None, None, "")), {})
     for loss in losses:
         if not metrics.diverged:
-            metrics.add_step(torch.tensor([loss, 1.0]))
+            metrics.add_step({"loss": torch.tensor(float(loss)), "grad_norm": torch.tensor(1.0)})
     if not metrics.diverged:
         metrics.add_validation(model=None)
     assert (metrics.step if metrics.diverged else None) == expected_stop_step
@@ -340,10 +340,10 @@ def test_compiled_bfloat16_run_trains_without_synchronizing(cuda_graph):
     sizes = {"width": 128, "head_dim": 64, "seq_len": 128, "batch_size": 32, "steps": 200}
     config = make_resolved_config(device="cuda", dtype="bfloat16", compile=True, cuda_graph=cuda_graph, **sizes)
     steps = trainer.run_steps(*start_training(config), config, data.load_corpus(config))
-    losses_and_norms = [next(steps) for _ in range(4)]
+    step_metrics = [next(steps) for _ in range(4)]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        losses_and_norms += steps
+        step_metrics += steps
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert losses_and_norms[-1][0] < 2.2
+    assert step_metrics[-1]["loss"] < 2.2

@@ -20,7 +20,7 @@ from analysis.tables import format_csv
 from analyze import analyse
 from config import Config, UserError
 from support import cli
-from sweeps import proxy_tuning, report
+from sweeps import proxy_tuning, results
 from sweeps.workers import WorkerPool
 from training.flops import count_run_flops
 from training.resolve import fill_derived_settings
@@ -198,6 +198,6 @@ def test_corpus_warnings_are_in_the_output_and_the_report(tmp_path, monkeypatch,
         tune(**SETTINGS, data=corpus, max_tokens=80_000, workers=1, dry_run=dry_run, out=tmp_path / "tune")
         output = capsys.readouterr().out
         assert [output.count(text) for text in ("image.png", "--max-tokens 80,000", "memorization")] == [1, 1, 1]
-    report.run_analysis(tmp_path / "tune")
+    results.run_analysis(tmp_path / "tune")
     markdown = (tmp_path / "tune" / "report.md").read_text(encoding="utf-8")
     assert "image.png" in markdown and "--max-tokens 80,000" in markdown and "memorization" in markdown

@@ -27,7 +27,7 @@ from training import hardware
 from training.flops import build_meta_model, count_parameters
 
 GiB = 2**30
-MAX_CPU_ACTIVATION_BYTES = 2 * GiB  # larger micro-batches are no faster on a CPU
+MAX_CPU_ACTIVATION_BYTES = 3 * GiB // 4  # larger micro-batches are no faster on a CPU
 MAX_MODEL_FRACTION = 0.8  # of the memory, for the model and one sequence; more is sharded
 MAX_MEASURED_ELEMENTS = 2**22  # seq_len × width. A larger block is measured on the meta device
 UNFUSED_BYTES_PER_LOGIT = 24  # float32 logits, log-softmax, a z-loss or such, and 3 gradients

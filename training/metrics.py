@@ -38,7 +38,7 @@ class Metrics:
         self.run = run
         self.log: list[dict] = state.get("log", [])
         self.throughputs: list[float] = state.get("speeds", [])  # tokens per second
-        self.pending: list[Tensor] = []
+        self.pending: list[dict[str, Tensor]] = []
         self.written_count = min(len(self.log), config.steps - 1)  # the last line awaits val_loss
         self.signals: list[int] = []
         self.diverged = False
@@ -80,8 +80,8 @@ class Metrics:
     def has_pending_metrics(self) -> bool:
         return bool(self.pending)
 
-    def add_step(self, loss_and_norm: Tensor) -> None:
-        self.pending.append(loss_and_norm)
+    def add_step(self, step_metrics: dict[str, Tensor]) -> None:
+        self.pending.append(step_metrics)
         is_periodic = self.step % self.flush_interval == 0 or self.step % self.config.eval_every == 0
         # Several ranks must flush at the same step.
         is_signaled = self.signals and parallel.get_world_size() == 1
@@ -98,19 +98,23 @@ class Metrics:
 
     def flush_pending(self) -> None:
         """Move the pending steps into the log. All ranks get the same values, and decide alike."""
-        values = torch.stack(self.pending)
+        steps = self.pending
         self.pending = []
         is_save_due = time.perf_counter() - self.last_save_time >= self.config.save_every
-        losses_and_flags = torch.cat([values[:, 0], values.new_tensor([len(self.signals), is_save_due])])
-        *losses, signal_count, save_count = parallel.all_reduce_sum(losses_and_flags).tolist()
+        if parallel.get_rank() > 0:  # every rank has the whole norm, and its share of the others
+            steps = [metrics | {"grad_norm": torch.zeros_like(metrics["loss"])} for metrics in steps]
+        values = torch.stack([value for metrics in steps for value in metrics.values()])
+        flags = values.new_tensor([len(self.signals), is_save_due])
+        *totals, signal_count, save_count = parallel.all_reduce_sum(torch.cat([values, flags])).tolist()
         self.interrupted = signal_count > 0
         self.is_save_due = self.interrupted or save_count > 0
         interval_seconds = time.perf_counter() - self.interval_start
-        self.throughputs.append(len(losses) * self.config.tokens_per_step / interval_seconds)
+        self.throughputs.append(len(steps) * self.config.tokens_per_step / interval_seconds)
 
-        for loss, grad_norm in zip(losses, values[:, 1].tolist(), strict=True):
+        for metrics in steps:
             step = len(self.log) + 1
-            line = {"step": step, "loss": loss, "lr": get_scheduled_lr(step - 1, self.config), "grad_norm": grad_norm}
+            line = {"step": step} | {name: totals.pop(0) for name in metrics}
+            line["lr"] = get_scheduled_lr(step - 1, self.config)
             line["tokens"] = step * self.config.tokens_per_step
             line["seconds"] = self.get_elapsed_seconds()
             line["tokens_per_s"] = round(self.throughputs[-1], 1)
