@@ -66,12 +66,18 @@ class Context(NamedTuple):
     def add_loss(self, name: str, loss: Tensor) -> None:
         """Add a mean over the micro-batch to the training objective, and log it as `name`."""
         if self.recorder is not None:
-            self.recorder.losses.append((name, upcast_to_float32(loss).reshape(())))
+            self.recorder.losses.append((name, to_scalar(name, loss)))
 
     def log(self, name: str, value: Tensor) -> None:
         """Log a scalar, averaged over the layers, the micro-batches and the ranks."""
         if self.recorder is not None:
-            self.recorder.metrics.append((name, value.detach().float().reshape(())))
+            self.recorder.metrics.append((name, to_scalar(name, value).detach()))
+
+
+def to_scalar(name: str, value: Tensor) -> Tensor:
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        raise UserError(f"the value of {name!r} must be a tensor with one element")
+    return upcast_to_float32(value).reshape(())
 
 
 class Linear(nn.Linear):

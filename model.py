@@ -33,6 +33,7 @@ def build_nope_attention(config: Config) -> nn.Module:
 
 # A block is a list of stages, and a stage is  x ← x + Σ layer(norm(x))  over its layers.
 # So T is attention and then an MLP, and H runs attention and Mamba in parallel before its MLP.
+# A new block needs only this file: define its layer above, and give it a letter here.
 BLOCKS: dict[str, list[list[Callable[[Config], nn.Module]]]] = {
     "T": [[layers.Attention], [layers.SwiGLU]],
     "M": [[build_mamba]],
@@ -131,7 +132,7 @@ class Model(nn.Module):
             context = layers.Context(angles.cos(), angles.sin(), self.attention_scale, cache, values)
             for block in self.blocks:
                 # A block always gets an empty recorder, so that its compiled code can be reused.
-                context = context._replace(recorder=recorder and Recorder())
+                context = context._replace(recorder=Recorder() if recorder else None)
                 x = call_with_recompute(block, x, context) if recompute else block(x, context)
                 if recorder and context.recorder:
                     recorder.take_from(context.recorder)

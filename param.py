@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from config import SWITCHES, Config, UserError
 from layers import Attention
-from roles import Role, check_unnormalized_outputs, find_roles, get_parent_module
+from roles import REPARAMETRIZED_SUFFIX, Role, check_unnormalized_outputs, find_roles, get_parent_module
 
 # η for each optimizer: under the schemes that scale with the width, and under sp at width 256.
 DEFAULT_LR = {"adamw": (1.0, 0.003), "sgd": (30.0, 0.3), "sophia": (0.1, 0.001), "muon": (1.0, 0.01)}
@@ -135,6 +135,8 @@ def get_rule(name: str, tensor: Tensor, tensor_role: Role, config: Config) -> Ru
     if name.endswith("bigram_embedding.weight"):  # measured: rare bigrams' gradients are noise
         std = 0.0
         lr *= 0.3
+    if ".lora_B." in name:  # an adapter starts as the identity
+        std = 0.0
 
     # 2. Muon's update is orthogonal. Derived: √(fan_out / fan_in) changes the outputs by the same
     #    amount whatever the shape. The hybrid study uses η itself, and only scales tall matrices.
@@ -178,6 +180,8 @@ def get_rule(name: str, tensor: Tensor, tensor_role: Role, config: Config) -> Ru
     elif not tensor.requires_grad:  # such as fixed positions, or the base weights under LoRA
         std = None
         lr = 0.0
+    if std == 0 and re.search(REPARAMETRIZED_SUFFIX, name):
+        raise UserError(f"{name} must start at zero, which its reparametrization cannot: remove that")
     return Rule(role, std, lr, decay, uses_muon, uses_muon and tensor_role.is_stacked)
 
 

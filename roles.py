@@ -262,12 +262,13 @@ def mark_output_projections(model: nn.Module, roles: dict[str, Role], config: Co
         if role.name in ("hidden", "output") and not isinstance(
             get_parent_module(model, name), nn.RNNBase | nn.RNNCellBase
         ):
-            layer_name, _, short_name = name.removesuffix(".weight").rpartition(".")
+            module_name = re.sub(REPARAMETRIZED_SUFFIX, "weight", name).removesuffix(".weight")
+            layer_name, _, short_name = module_name.rpartition(".")
             layers.setdefault(layer_name, {})[short_name] = name
 
     for layer_name, matrices in layers.items():
         candidates = [short_name for short_name, name in matrices.items() if roles[name].fan_out == config.width]
-        outputs = [short_name for short_name in matrices if layer_name and re.fullmatch(OUTPUT_NAMES, short_name)]
+        outputs = [short_name for short_name in candidates if layer_name and re.fullmatch(OUTPUT_NAMES, short_name)]
         if (
             candidates
             and is_in_repeated_layer(f"{layer_name}.{candidates[-1]}.weight")

@@ -29,16 +29,16 @@ from optim import Muon, Sophia, make_optimizers, set_lr
 
 MAX_CHUNK_LOGITS = 2**25  # at a time, where they are materialized
 GRAPH_WARMUP_STEPS = 2  # compilation and the optimizer's state must exist before the capture
-Metrics = dict[str, Tensor]  # name → a scalar on the device
+StepMetrics = dict[str, Tensor]  # name → a scalar on the device
 
 
-def train_step(model: Any, optimizers: list[Optimizer], config: Config, batch: Tensor) -> Metrics:
+def train_step(model: Any, optimizers: list[Optimizer], config: Config, batch: Tensor) -> StepMetrics:
     """One update from this rank's sequences, (b, l + 1). Returns their share of each metric."""
     for optimizer in optimizers:
         optimizer.zero_grad()
 
     # Forward and backward, accumulating the gradients over micro-batches.
-    metrics: Metrics = {}
+    metrics: StepMetrics = {}
     micro_batches = parallel.split_batch(batch, config)
     for rows, weight in micro_batches:  # `weight` is the rows' fraction of the global batch
         recorder = Recorder()
@@ -62,10 +62,10 @@ def train_step(model: Any, optimizers: list[Optimizer], config: Config, batch: T
 
 def run_steps(
     model: Model, optimizers: list[Optimizer], config: Config, corpus: Corpus, first_step: int = 0
-) -> Iterator[Metrics]:
+) -> Iterator[StepMetrics]:
     """Yield each `train_step`'s result from `first_step` on. Nothing here waits for the GPU."""
     parallel_model = model if config.fsdp else parallel.wrap_ddp(model)
-    run_step: Callable[[Tensor], Metrics] = partial(train_step, parallel_model, optimizers, config)
+    run_step: Callable[[Tensor], StepMetrics] = partial(train_step, parallel_model, optimizers, config)
     if config.cuda_graph:
         run_step = capture_cuda_graph(run_step)
 
@@ -142,7 +142,7 @@ def verify_fused_loss(model: Model, device: str) -> bool:
             context = Context(recorder=recorder)
             loss = model.train(bool(recorder)).compute_loss(hidden, targets.to(hidden.device), context)
             extras = recorder.losses + recorder.metrics if recorder else []
-            totals.append(loss + sum(value for _, value in extras))
+            totals.append(loss + sum(1 + value for _, value in extras))  # a value of 0 counts too
         return torch.stack(totals)
 
     # The real head may be zero, which would hide an edit. In bfloat16 these inputs round to small
@@ -218,15 +218,15 @@ def sample_labels(model: Model, hidden: Tensor, uniforms: Tensor) -> Tensor:
     return torch.cat(labels).clamp(max=vocab_size - 1).view(uniforms.shape)
 
 
-def capture_cuda_graph(function: Callable[[Tensor], Metrics]) -> Callable[[Tensor], Metrics]:
+def capture_cuda_graph(function: Callable[[Tensor], StepMetrics]) -> Callable[[Tensor], StepMetrics]:
     """Record a step's kernels once and replay them, without running its Python again."""
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()
     call_count = 0
     static_input = torch.empty(0)
-    static_output: Metrics = {}
+    static_output: StepMetrics = {}
 
-    def call_graph(x: Tensor) -> Metrics:
+    def call_graph(x: Tensor) -> StepMetrics:
         nonlocal call_count, static_input, static_output
         call_count += 1
         if call_count <= GRAPH_WARMUP_STEPS:

@@ -140,7 +140,7 @@ def encode_in_parallel(batches: Iterator[list[Piece]], tokenizer_name: str) -> I
             tokens = tokenizer.encode(prefix + text)[len(tokenizer.encode(prefix)) if prefix else 0 :]
             encoded.append(tokens.astype(dtype).tobytes() + end_of_text * is_last)
             content = text.encode()
-            content_hash = int.from_bytes(hashlib.sha1(content).digest()[:8])
+            content_hash = int.from_bytes(hashlib.sha1(content.strip()).digest()[:8])
             records.append((len(tokens) + is_last, len(content) + is_last, content_hash))
         return b"".join(encoded), np.array(records, PIECE_DTYPE).tobytes()
 

@@ -62,11 +62,14 @@ def list_split(dataset: sources.Dataset, split: str) -> list[tuple[str, int, str
     suffixes = (*TABLE_SUFFIXES, ".txt")
     paths = [path for path in map(Path, listing["files"]) if get_format_suffix(path) in suffixes]
     paths = [x for x in paths if not re.fullmatch(r"(dataset_infos?|config)\.json", x.name)]
-    if listing["subsets"]:
-        patterns = list_patterns(dataset, listing["subsets"], split)
-        paths = [path for path in paths if any(path.full_match(pattern) for pattern in patterns)]
-    else:  # the file names give the splits
+    patterns = list_patterns(dataset, listing["subsets"]) if listing["subsets"] else {}
+    if patterns:
+        is_only_split = len(patterns) == 1 and split == "train"
+        selected = next(iter(patterns.values())) if is_only_split else patterns.get(split, patterns.get(None, []))
+        paths = [path for path in paths if any(map(path.full_match, selected))]
+    else:
         paths = [path for path in paths if dataset.name in (None, *path.parts)]
+    if not any(patterns):  # the file names give the splits
         names = sources.TRAIN_NAMES if split == "train" else split
         named_paths = [x for x in paths if sources.contains_word(x.as_posix().lower(), names)]
         paths = named_paths or (paths if split == "train" else [])
@@ -78,8 +81,8 @@ def list_split(dataset: sources.Dataset, split: str) -> list[tuple[str, int, str
     return [(f"{prefix}/{name}", files[name][0], files[name][1]) for name in ordered_names]
 
 
-def list_patterns(dataset: sources.Dataset, subsets: list[dict], split: str) -> list[str]:
-    """The globs that the dataset's card gives for a split."""
+def list_patterns(dataset: sources.Dataset, subsets: list[dict]) -> dict:
+    """Split → the globs that the dataset's card gives. Those without a split are under None."""
     by_name = {subset.get("config_name", "default"): subset for subset in subsets}
     defaults = [name for name, x in by_name.items() if x.get("default") or name == "default" or len(subsets) == 1]
     subset = by_name.get(dataset.name or next(iter(defaults), None))
@@ -89,11 +92,11 @@ def list_patterns(dataset: sources.Dataset, subsets: list[dict], split: str) -> 
     def as_list(value: Any) -> list:
         return value if isinstance(value, list) else [value]
 
-    patterns: dict[str, list[str]] = defaultdict(list)
+    patterns: dict = defaultdict(list)
     for entry in as_list(subset.get("data_files", "**")):
-        entry = entry if isinstance(entry, dict) else {"split": "train", "path": entry}
+        entry = entry if isinstance(entry, dict) else {"split": None, "path": entry}
         patterns[entry["split"]] += [str(Path(subset.get("data_dir", ""), x)) for x in as_list(entry["path"])]
-    return next(iter(patterns.values())) if len(patterns) == 1 and split == "train" else patterns[split]
+    return patterns
 
 
 def download_file(url: str, directory: Path) -> Path:

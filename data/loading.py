@@ -1,29 +1,29 @@
 """Loading --data as a Corpus: one source or a mixture, each read as far as the run needs.
 
-The cache keeps a manifest of each corpus under its hash. With it a run continues on the same files
-after a new hub revision, another Python or other readers, and a child run knows its parents' text.
+The cache has a directory for each corpus. With its manifest, a run continues on the same files
+after a new hub revision, another Python or other readers. With its record of each group of files, a
+child run knows its parents' text.
 """
 
 import functools
 import hashlib
 import itertools
-import json
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from batches import Component, Corpus
+from batches import Component, Corpus, list_components
 from config import Config, UserError
 from data import cache, recall, stored, validation
 from data.cache import SourceFile
 from data.sources import get_hub_dataset, get_tokenizer_name, is_local, list_candidates, parse_mixture
 from data.tokens import get_tokenizer, get_tokenizer_id, is_custom, is_lossy
 from data.validation import Text, concatenate_tokens, is_val_content
-from support.files import get_cache_directory, hash_repr, hold_lock, read_json, write_text
+from support.files import get_cache_directory, hash_repr, hold_lock, open_atomic, read_json, write_json
 from support.formatting import format_bytes, format_count
 
 # A group of files ends once it has this many files and bytes, and a quarter of the earlier bytes.
@@ -44,11 +44,37 @@ class Source(NamedTuple):
 
 
 def get_manifest_path(data_hash: str) -> Path:
-    return get_cache_directory() / f"corpus-{data_hash}.json"
+    return get_cache_directory() / f"corpus-{data_hash}" / "files.json"
 
 
-def read_manifest(data_hash: str) -> dict:
+def read_manifest(data_hash: str) -> dict[str, list]:
+    """The files of each of the corpus's sources."""
     return read_json(get_manifest_path(data_hash)) if get_manifest_path(data_hash).exists() else {}
+
+
+def write_group_record(data_hash: str, name: str, hashes: np.ndarray, val: np.ndarray, train: Any) -> None:
+    """Record the hashes of a group's training pieces, its validation pieces, and spans of `train`."""
+    path = get_manifest_path(data_hash).with_name(f"{name}.npz")
+    with hold_lock(path.with_suffix(".lock")):
+        if not path.exists():
+            with open_atomic(path) as file:
+                np.savez(file, train=hashes, val=val, spans=validation.sample_spans(train))
+
+
+def read_group_records(data_hash: str, key: str) -> Iterator[np.ndarray]:
+    for path in get_manifest_path(data_hash).parent.glob("*.npz"):
+        with np.load(path) as record:
+            yield record[key]
+
+
+def read_spans(data_hash: str) -> np.ndarray:
+    return np.sort(np.concatenate([np.empty(0, np.uint64), *read_group_records(data_hash, "spans")]))
+
+
+def describe_overlap(spans: np.ndarray, corpus: Corpus, name: str, training_name: str) -> list[str]:
+    overlap = validation.measure_overlap(spans, corpus.val)
+    message = f"{name}: {overlap:.1%} of {validation.SPAN_LENGTH}-token validation spans occur in {training_name}"
+    return [message + ", so val_loss measures memorization" * (overlap > MAX_OVERLAP)] * (overlap >= 0.01)
 
 
 def group_files(files: list[SourceFile], kind: str) -> list[list[SourceFile]]:
@@ -73,7 +99,7 @@ def open_corpus(config: Config, record: dict | None = None) -> Corpus:
         list_candidates(name, "--data")
     if record and any(record[x] != getattr(config, x) for x in ("text_field", "max_tokens")):
         record = None
-    stored_files = read_manifest(record["data_hash"]).get("files", {}) if record else {}
+    stored_files = read_manifest(record["data_hash"]) if record else {}
     used_files = {}
 
     @functools.cache
@@ -99,13 +125,18 @@ def open_corpus(config: Config, record: dict | None = None) -> Corpus:
     is_mixture = config.data not in weights
     data_hash = hash_repr([(hashes[x], weights[x]) for x in weights], 16) if is_mixture else hashes[config.data]
 
+    held_out = remove_val_text(sources)
+    corpora |= {x.name: build_corpus(config, x, held_out, data_hash) for x in sources}
     with hold_lock(get_manifest_path(data_hash).with_suffix(".lock")):
-        manifest = read_manifest(data_hash)
-        overlaps = manifest.get("overlaps", {})
-        manifest = {"files": manifest.get("files", {}) | used_files, "overlaps": overlaps}
-        manifest |= remove_val_text(sources)
-        corpora |= {x.name: build_corpus(config, x, manifest["held_out"], overlaps) for x in sources}
-        write_text(get_manifest_path(data_hash), json.dumps(manifest))
+        write_json(get_manifest_path(data_hash), read_manifest(data_hash) | used_files)
+    for x in sources:
+        hashes = x.text.pieces["hash"][x.is_train]
+        write_group_record(data_hash, x.hash, hashes, x.val_text.pieces[x.is_val], corpora[x.name].train)
+    spans = read_spans(data_hash)
+    for x in sources:
+        warnings = describe_overlap(spans, corpora[x.name], x.name, "the training data")
+        notes = (*corpora[x.name].notes, *warnings)
+        corpora[x.name] = replace(corpora[x.name], notes=notes, warnings=(*corpora[x.name].warnings, *warnings))
     if not is_mixture:
         return corpora[config.data]
     return Corpus(
@@ -141,17 +172,15 @@ def open_source(config: Config, name: str, list_files: Callable) -> Source:
     return Source(name, source_hash, groups, text, is_train, val_text, is_val, warnings)
 
 
-def remove_val_text(sources: list[Source]) -> dict[str, list[int]]:
-    """Remove each source's validation text from the others. Returns the rule's exceptions."""
+def remove_val_text(sources: list[Source]) -> np.ndarray:
+    """Remove each source's validation pieces from the others, and return all their hashes."""
     val_sets = [set(x.val_text.pieces["hash"][x.is_val].tolist()) for x in sources]
     source_counts = Counter(content_hash for val_set in val_sets for content_hash in val_set)
-    trained = []
     for source, val_set in zip(sources, val_sets, strict=True):
         own_hashes = val_set if source.val_text is source.text else set()  # already removed
-        hashes = source.text.pieces["hash"]
-        source.is_train[[source_counts[x] > (x in own_hashes) for x in hashes.tolist()]] = False
-        trained += hashes[source.is_train & is_val_content(hashes)].tolist()
-    return {"held_out": [x for x in source_counts if not is_val_content(x)], "trained": trained}
+        hashes = source.text.pieces["hash"].tolist()
+        source.is_train[[source_counts[x] > (x in own_hashes) for x in hashes]] = False
+    return np.array(list(source_counts), np.uint64)
 
 
 def get_val_split_name(name: str) -> str:
@@ -159,8 +188,7 @@ def get_val_split_name(name: str) -> str:
     return (dataset and dataset.validation) or "train"
 
 
-def build_corpus(config: Config, source: Source, held_out: list[int], overlaps: dict) -> Corpus:
-    """`overlaps` caches the measured overlap by the source's hash."""
+def build_corpus(config: Config, source: Source, held_out: np.ndarray, data_hash: str) -> Corpus:
     name, source_hash, groups, text, is_train, val_text, is_val, warnings = source
     train = text.select_tokens(is_train)
     val = val_text.select_tokens(is_val)
@@ -178,11 +206,6 @@ def build_corpus(config: Config, source: Source, held_out: list[int], overlaps: 
     unique_count = text.count_tokens(is_train & text.get_first_occurrences())
     if unique_count <= 0.99 * len(train):
         warnings = [*warnings, f"{name}: {1 - unique_count / len(train):.1%} of the tokens are in duplicate documents"]
-    if source_hash not in overlaps:
-        overlaps[source_hash] = validation.measure_overlap(train, val)
-    if (overlap := overlaps[source_hash]) >= 0.01:
-        message = f"{name}: {overlap:.1%} of {validation.SPAN_LENGTH}-token validation spans occur in the training data"
-        warnings = [*warnings, message + ", so val_loss measures memorization" * (overlap > MAX_OVERLAP)]
     corpus = Corpus(train, val, source_hash, notes=(*notes, *warnings), warnings=tuple(warnings))
     corpus = replace(corpus, unique_token_count=unique_count * sum(sizes) / sizes[0])
     if is_custom(config.tokenizer) and is_lossy(get_tokenizer(config.tokenizer)):
@@ -192,7 +215,9 @@ def build_corpus(config: Config, source: Source, held_out: list[int], overlaps: 
         def read_next_group() -> Corpus:
             group = validation.read_files(config, name, groups[len(trains)])
             hashes = group.pieces["hash"]
-            is_excluded = is_val_content(hashes) | np.isin(hashes, np.array(held_out, np.uint64))
+            is_excluded = is_val_content(hashes) | np.isin(hashes, held_out)
+            record_name = f"{source_hash}-{len(trains)}"
+            write_group_record(data_hash, record_name, hashes[~is_excluded], group.pieces[:0], hashes[:0])
             return add_groups([*trains, group.select_tokens(~is_excluded)])
 
         return replace(
@@ -205,25 +230,23 @@ def build_corpus(config: Config, source: Source, held_out: list[int], overlaps: 
     return add_groups([train])
 
 
-def require_unseen_validation(config: Config, data_hash: str, parent_hashes: list) -> list[str]:
-    """Raise if an exception to the content rule let a parent train on this validation text."""
-
-    def find_file(manifest: dict, hashes: Iterable[int]) -> str | None:
-        expected = np.array(list(hashes), np.uint64)
-        for values in itertools.chain(*manifest["files"].values()) if len(expected) else ():
-            pieces = cache.read_index(SourceFile(*values), cache.get_token_dtype(config.tokenizer))
-            if pieces is not None and np.isin(pieces["hash"], expected).any():
-                return values[0]
-        return None
-
-    own = read_manifest(data_hash)
-    parents = [read_manifest(x) for x in set(parent_hashes) - {data_hash}]
-    for parent in filter(None, parents):
-        file = find_file(parent, {*own["held_out"]} - {*parent["held_out"]})
-        if file := file or find_file(own, {*parent["trained"]} - {*own["trained"]}):
-            raise UserError(
-                f"a parent run trained on validation text of this run, from {file}: "
-                "pass --val-data with text that no parent has seen"
-            )
-    is_known = all(parent.get("files") for parent in parents)
-    return [] if is_known else ["a parent run's split is unknown, so it may have trained on this validation text"]
+def require_unseen_validation(config: Config, corpus: Corpus, parent_hashes: list) -> list[str]:
+    """Raise if a parent trained on a validation piece of this run. Returns other warnings."""
+    val_pieces = {x for val in read_group_records(corpus.hash, "val") for x in val.tolist()}
+    warnings = []
+    for parent in sorted(set(parent_hashes) - {corpus.hash}):
+        if not any(True for _ in read_group_records(parent, "val")):
+            warnings.append("a parent run's split is unknown, so it may have trained on this validation text")
+        # The two parts of a cut piece have one hash, so an equal cut is no match.
+        parent_pieces = {x for val in read_group_records(parent, "val") for x in val.tolist()}
+        hashes = np.array([content_hash for *_, content_hash in val_pieces - parent_pieces], np.uint64)
+        for train_hashes in read_group_records(parent, "train"):
+            if count := len(np.intersect1d(hashes, train_hashes)):
+                raise UserError(
+                    f"a parent run trained on {format_count(count, 'validation document')} of "
+                    f"{config.val_data or config.data}: pass --val-data with text that no parent has seen"
+                )
+        spans = read_spans(parent)
+        for name, _, source, _ in list_components(corpus, config.data):
+            warnings += describe_overlap(spans, source, name, "a parent run's training data")
+    return warnings

@@ -5,7 +5,7 @@ They are found in the cache by their hash. A plain local corpus can also be rebu
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -32,8 +32,9 @@ def load_sources(config: Config, record: dict) -> dict[str, Corpus]:
     has_same_val = resolve_path(config.val_data) == resolve_path(record.get("val_data"))
     corpora = {}
     for name in list_source_names(config) if has_same_val else ():
-        corpus = find_cached_corpus(config, name, hashes.get(resolve_path(name)))
-        corpus = corpus or rebuild_corpus(config, name, hashes.values())
+        own_hashes = {hashes.get(resolve_path(name))}
+        corpus = find_cached_corpus(config, "*", own_hashes, get_change_time(config, name))
+        corpus = corpus or rebuild_corpus(config, name, set(hashes.values()))
         if corpus:
             corpora[name] = replace(corpus, val_split="position", notes=(NOTE,), warnings=(NOTE,))
 
@@ -60,31 +61,48 @@ def list_hashes(config: Config, content_hash: str, train_count: int) -> tuple[st
     return content_hash, hash_repr((content_hash, train_count, get_tokenizer_id(config.tokenizer)), 16)
 
 
-def find_cached_corpus(config: Config, name: str, data_hash: str | None) -> Corpus | None:
-    for tokens, metadata, written_time in iterate_token_files("*") if data_hash else ():
+def find_cached_corpus(config: Config, pattern: str, data_hashes: set, min_time: float = 0) -> Corpus | None:
+    for tokens, metadata, written_time in iterate_token_files(pattern):
         count = metadata["train"]
-        if data_hash in list_hashes(config, metadata["hash"], count):
-            paths = find_files(name, config.text_field)[0] if is_local(name) else []
-            if all(path.stat().st_mtime <= written_time for path in paths):
+        for data_hash in data_hashes & {*list_hashes(config, metadata["hash"], count)}:
+            if written_time >= min_time:
                 bytes_per_token = metadata.get("val_bytes_per_token")
-                return Corpus(tokens[:count], tokens[count:], str(data_hash), val_bytes_per_token=bytes_per_token)
+                return Corpus(tokens[:count], tokens[count:], data_hash, val_bytes_per_token=bytes_per_token)
     return None
 
 
-def rebuild_corpus(config: Config, name: str, data_hashes: Iterable[str]) -> Corpus | None:
+def get_change_time(config: Config, name: str) -> float:
+    """When a local file of the source or of --val-data was last edited, added or removed."""
+    sources = filter(is_local, [name, config.val_data or name])
+    paths = [path for source in sources for path in find_files(source, config.text_field)[0]]
+    directories = {path.parent for path in paths if len(paths) > 1}
+    return max((path.stat().st_ctime for path in (*paths, *directories)), default=0)
+
+
+def rebuild_corpus(config: Config, name: str, data_hashes: set) -> Corpus | None:
+    """From the files' content, which also names the cached results of the passes over it."""
+
     def read_tokens(source: str, max_tokens: int | None) -> np.ndarray:
         files, _ = cache.list_files(config, source, "--data")
         is_small = sum(file.size for file in files) < 2**30  # it is held in memory
         return validation.read_files(config, source, files if is_small else files[:1], max_tokens).tokens[:max_tokens]
 
+    def hash_tokens(tokens: np.ndarray) -> str:
+        return hashlib.sha256(tokens).hexdigest()[:16]
+
     if name == "recall" or any(map(get_hub_dataset, [name, config.val_data or ""])):
         return None
     tokens = read_tokens(name, config.max_tokens)
+    val = read_tokens(config.val_data, None) if config.val_data else None
     count = len(tokens) - min(len(tokens) // 10, MAX_VAL_TOKENS)
-    if config.val_data:
+    val_hash = None if val is None else hash_tokens(val)
+    key = hash_repr((2, hash_tokens(tokens), count, val_hash, get_tokenizer_id(config.tokenizer)), 16)
+    if corpus := find_cached_corpus(config, f"*-{key}", data_hashes):
+        return corpus
+    if val is not None:
         count = len(tokens)
-        tokens = np.concatenate([tokens, read_tokens(config.val_data, None)])
-    for data_hash in {*list_hashes(config, hashlib.sha256(tokens).hexdigest()[:16], count)} & {*data_hashes}:
+        tokens = np.concatenate([tokens, val])
+    for data_hash in data_hashes & {*list_hashes(config, hash_tokens(tokens), count)}:
         return Corpus(tokens[:count], tokens[count:], data_hash)
     return None
 

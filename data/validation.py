@@ -17,8 +17,10 @@ from data.sources import get_hub_dataset
 VAL_PERIOD = 20
 MAX_IN_MEMORY_TOKENS = 2**24
 SPAN_LENGTH = 128  # in tokens; long enough that a match is not a coincidence
-MAX_MEASURED_TOKENS = 2**25  # of each split, when looking for shared spans
+MAX_MEASURED_TRAIN_TOKENS = 2**27
+MAX_MEASURED_VAL_TOKENS = 2**18
 BLOCK_SIZE = 2**17  # tokens hashed at a time
+HASH_BASE = 0x9E3779B97F4A7C15
 
 
 class TokenView:
@@ -123,20 +125,22 @@ def is_val_content(hashes: Any) -> Any:
 def split_text(text: Text, seq_len: int, needs_val: bool) -> tuple[Text, np.ndarray, np.ndarray]:
     """The text, and the masks of its training and its validation pieces.
 
-    If the content rule leaves a split without one window, the last tenth is held out.
+    If the content rule gives less than a window or 1% of the text, the last tenth is held out.
     """
     is_val = is_val_content(text.pieces["hash"])
     if text.count_tokens(~is_val) <= seq_len:
         is_val[:] = False
-    if not needs_val or text.count_tokens(is_val & text.get_first_occurrences()) > seq_len:
-        return text, ~is_val, is_val & text.get_first_occurrences()
+    is_first = text.get_first_occurrences()
+    min_val_count = max(seq_len, text.count_tokens(is_first) / 100)
+    if not needs_val or text.count_tokens(is_val & is_first) > min_val_count:
+        return text, ~is_val, is_val & is_first
 
     total = text.count_tokens()
     cut_text, piece_count = text.cut_at(total - total // 10)
     val_hashes = np.append(cut_text.pieces["hash"][piece_count:], text.pieces["hash"][is_val])
     is_val = np.isin(text.pieces["hash"], val_hashes)
     if text.count_tokens(is_val) <= total / 3:  # whole pieces, if they are short enough
-        return text, ~is_val, is_val & text.get_first_occurrences()
+        return text, ~is_val, is_val & is_first
     is_val = np.arange(len(cut_text.pieces)) >= piece_count
     is_train = ~np.isin(cut_text.pieces["hash"], val_hashes)
     if len(cut_text.pieces) > len(text.pieces):  # the beginning of the piece that was cut
@@ -144,27 +148,21 @@ def split_text(text: Text, seq_len: int, needs_val: bool) -> tuple[Text, np.ndar
     return cut_text, is_train, is_val
 
 
-def measure_overlap(train: Any, val: Any) -> float:
-    """The fraction of `val`'s spans that occur in `train`: near-duplicates and boilerplate."""
-    val_starts = range(0, min(len(val), MAX_MEASURED_TOKENS) + 1, BLOCK_SIZE)
-    val_hashes = np.concatenate([hash_spans(val, start)[::SPAN_LENGTH] for start in val_starts])
-    val_hashes, counts = np.unique(val_hashes, return_counts=True)
-    bloom_filter = np.zeros(2**22, bool)  # indexed by a hash's top 22 bits
-    bloom_filter[val_hashes >> 42] = True
-    is_found = np.zeros(len(val_hashes), bool)
-    for start in range(0, min(len(train), MAX_MEASURED_TOKENS), BLOCK_SIZE):
-        hashes = hash_spans(train, start)
-        hashes = hashes[bloom_filter[hashes >> 42]]
-        indices = val_hashes.searchsorted(hashes).clip(max=len(val_hashes) - 1)
-        is_found[indices[val_hashes[indices] == hashes]] = True
-    return int(counts[is_found].sum()) / max(1, int(counts.sum()))
+def sample_spans(tokens: Any) -> np.ndarray:
+    """The polynomial hash of each consecutive span of a training split."""
+    powers = np.array([pow(HASH_BASE, x, 2**64) for x in reversed(range(SPAN_LENGTH))], np.uint64)
+    stop = min(len(tokens), MAX_MEASURED_TRAIN_TOKENS) // SPAN_LENGTH * SPAN_LENGTH
+    blocks = (tokens[start : min(stop, start + BLOCK_SIZE)] for start in range(0, stop + 1, BLOCK_SIZE))
+    return np.concatenate([x.astype(np.uint64).reshape(-1, SPAN_LENGTH) @ powers for x in blocks])
 
 
-def hash_spans(tokens: Any, start: int) -> np.ndarray:
-    """The polynomial hash of the span at each of BLOCK_SIZE offsets, by doubling the length."""
-    hashes = tokens[start : start + BLOCK_SIZE + SPAN_LENGTH - 1].astype(np.uint64)
-    length = 1
-    while length < SPAN_LENGTH:
-        hashes = hashes[:-length] * np.uint64(pow(0x9E3779B97F4A7C15, length, 2**64)) + hashes[length:]
-        length *= 2
-    return hashes
+def measure_overlap(sorted_spans: np.ndarray, val: Any) -> float:
+    """The fraction of `val` that is in the sampled text, as near-duplicates and boilerplate are."""
+    hashes = val[:MAX_MEASURED_VAL_TOKENS].astype(np.uint64)
+    for length in (2**x for x in range(SPAN_LENGTH.bit_length() - 1)):  # a span at every offset
+        hashes = hashes[:-length] * np.uint64(pow(HASH_BASE, length, 2**64)) + hashes[length:]
+    if len(hashes) < SPAN_LENGTH or len(sorted_spans) == 0:
+        return 0.0
+    hashes = hashes[: len(hashes) // SPAN_LENGTH * SPAN_LENGTH].reshape(-1, SPAN_LENGTH)
+    is_found = sorted_spans.take(sorted_spans.searchsorted(hashes), mode="clip") == hashes
+    return float(is_found.any(1).mean())  # in a copy, one offset in SPAN_LENGTH was sampled

@@ -21,7 +21,15 @@ from typing import Any, NamedTuple
 from config import Config, UserError, config_from_record
 from support import cli, formats
 from support.files import hold_lock, iterate_numbered_paths, read_json, write_json
-from support.identity import ROOT, format_run_name, get_run_identity, get_source_hashes, list_changed_files
+from support.identity import (
+    ROOT,
+    format_run_name,
+    get_run_identity,
+    get_source_hashes,
+    hash_importable_file,
+    list_changed_files,
+    read_initial_hashes,
+)
 
 CHECKPOINT_NAME = "checkpoint.pt"
 BRANCH_NAME = "branch.pt"  # from the last step before the LR decays, where --extend continues
@@ -91,8 +99,26 @@ def list_directories(config: Config, default_name: str, record_name: str) -> Ite
     return itertools.chain(preferred, iterate_numbered_paths(path))
 
 
+def list_changes(source: dict) -> list[str]:
+    """The changed files. Those that the run imported during training are compared on disk."""
+    late_hashes = source.get("late_hashes", {})
+    hashes = {name: x for name, x in get_source_hashes().items() if name not in late_hashes}
+    late_files = [name for name, x in late_hashes.items() if x != hash_importable_file(name)]
+    return list_changed_files(source["hashes"], hashes) + late_files
+
+
+def record_late_imports(directory: Path) -> None:
+    """Add to config.json the modules that have been imported since it was written."""
+    record = read_json(directory / "config.json")
+    source = record["source"]
+    known = source["hashes"] | source.get("late_hashes", {})
+    if new_hashes := {name: x for name, x in read_initial_hashes().items() if name not in known}:
+        source["late_hashes"] = source.get("late_hashes", {}) | new_hashes
+        write_json(directory / "config.json", record)
+
+
 def describe_code_change(directory: Path, record: dict) -> str | None:
-    files = list_changed_files(record["source"]["hashes"], get_source_hashes())
+    files = list_changes(record["source"])
     names = ", ".join(files[:5]) + (f" and {len(files) - 5} more" if len(files) > 5 else "")
     writer = f"nanohybrid {record['source']['version']}"
     return f"the code has changed ({names}) since {writer} wrote {directory}" if files else None
@@ -100,16 +126,15 @@ def describe_code_change(directory: Path, record: dict) -> str | None:
 
 def update_source(directory: Path, record: dict | None) -> tuple[dict, list[str]]:
     """The `source` entry for continuing `record` with the current code, and messages."""
-    hashes = get_source_hashes()
-    source: dict = {
-        "version": formats.VERSION,
-        "hashes": hashes,
-        "changes": record["source"]["changes"] if record else [],
-    }
-    if not record or not (files := list_changed_files(record["source"]["hashes"], hashes)):
+    stored = record["source"] if record else {}
+    late_hashes = {name: hash_importable_file(name) for name in stored.get("late_hashes", {})}
+    hashes = {name: x for name, x in get_source_hashes().items() if name not in late_hashes}
+    source: dict = {"version": formats.VERSION, "hashes": hashes, "late_hashes": late_hashes}
+    source["changes"] = stored.get("changes", [])
+    if not record or not (files := list_changes(stored)):
         return source, []
     source["changes"] = [*source["changes"], {"date": date.today().isoformat(), "files": files}]
-    return source, [f"{describe_code_change(directory, record)}: continuing, and recording the change"]
+    return source, [f"{describe_code_change(directory, record)}: continuing"]
 
 
 def open_run_directory(config: Config, data_hash: str, origin: dict | None = None) -> AbstractContextManager[Output]:

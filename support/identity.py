@@ -144,6 +144,11 @@ def adopt_source_hashes(expected: dict[str, str]) -> None:
     adopted_hashes.update(expected)
 
 
+def hash_importable_file(name: str) -> str | None:
+    paths = (Path(directory, name) for directory in (str(ROOT), *sys.path))
+    return next((hash_syntax(path.read_bytes()) for path in paths if path.is_file()), None)
+
+
 def list_changed_files(stored: dict[str, str], current: dict[str, str]) -> list[str]:
     """Commands load different tools, so a tool's file is compared only if both sides loaded it."""
     one_sided = [x for x in stored.keys() ^ current.keys() if Path(x).parts[0].removesuffix(".py") not in TOOL_MODULES]

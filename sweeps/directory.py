@@ -137,6 +137,7 @@ class SweepDirectory:
         text = self.texts[get_text_key(config)]
         extra = {"data_python": text.get("python"), "val_split": text["val_split"]}
         extra |= {"origin": self.task.origin, "script": self.task.script}
+        extra |= {"data_phase": text["data_phase"]} if "data_phase" in text else {}
         with suppress(LockBusyError), hold_lock(directory / ".lock", wait=False):
             if not (directory / "config.json").exists():
                 write_record(directory, config, text["hash"], self.manifest["source"], **extra)
@@ -163,6 +164,8 @@ def load_text(task: Task, config: Config, manifest: dict | None, sweep_path: Pat
     python = platform.python_version() if "builtin" in config.data else None
     text = describe_text(config) | {"python": python, "val_split": "content"}
     text = stored if stored.get("hash") == corpus.hash else text
+    if getattr(corpus, "components", ()):  # with it, a run finds each source's stored tokens
+        text = text | {"data_phase": data.build_phase_record(corpus)}
     return text | {"hash": corpus.hash, "warnings": list(corpus.warnings)}
 
 

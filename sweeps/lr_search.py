@@ -164,7 +164,7 @@ def find_corpus_error(corpus: Corpus, config: Config) -> str | None:
     if len(corpus.val) < MIN_VAL_TOKENS:
         return (
             f"too little text: validation needs {MIN_VAL_TOKENS:,} tokens, and has {len(corpus.val):,}. "
-            f"Use a corpus of {10 * MIN_VAL_TOKENS:,} tokens, or --val-data"
+            f"Use a corpus of {40 * MIN_VAL_TOKENS:,} tokens, or --val-data"
         )
     if config.val_tokens < MIN_VAL_TOKENS:
         return f"too few validation tokens to rank LRs: use --val-tokens {MIN_VAL_TOKENS}"

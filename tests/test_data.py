@@ -2,11 +2,13 @@
 
 import csv
 import gzip
+import hashlib
 import io
 import json
 import math
 import os
 import re
+import shutil
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -291,7 +293,7 @@ def test_memory_is_independent_of_text_size(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
     write_files(tmp_path, {"a.txt": make_squares_text(800_000)})
     monkeypatch.setattr(validation, "MAX_IN_MEMORY_TOKENS", 1000)
-    monkeypatch.setattr(validation, "MAX_MEASURED_TOKENS", 10**6)
+    monkeypatch.setattr(validation, "MAX_MEASURED_TRAIN_TOKENS", 10**6)
     tracemalloc.start()
     load_corpus(tmp_path)
     peak_bytes = tracemalloc.get_traced_memory()[1]
@@ -398,7 +400,7 @@ def test_no_validation_document_is_trained_on_by_a_run_or_its_parents(tmp_path_f
         config = make_tiny_config(data=mixture, val_data=val_data, seq_len=8, tokenizer="bytes")
         try:
             corpus = data.load_corpus(config)
-            loading.require_unseen_validation(config, corpus.hash, parent_hashes)
+            loading.require_unseen_validation(config, corpus, parent_hashes)
         except UserError as error:  # only where the content rule does not apply
             assert val_data or any(ranges[index][1] < 200 for run, _ in chain for index in run), error
             continue
@@ -447,7 +449,8 @@ def test_overlap_of_near_duplicates_is_measured_and_reported(tmp_path):
     val_text = bytes(np.random.default_rng(0).integers(97, 123, 100 * 128, np.uint8))
     write_files(tmp_path, {"a.txt": make_squares_text(99).encode() + val_text[: 9 * 128], "b.txt": val_text})
     (warning,) = load_corpus(tmp_path / "a.txt", val_data=tmp_path / "b.txt").warnings
-    assert warning.endswith(": 9.0% of 128-token validation spans occur in the training data")
+    percentage = re.search(r": (\S+)% of 128-token validation spans occur in the training data$", warning)[1]
+    assert float(percentage) == pytest.approx(9, abs=1)
 
 
 def test_book_and_its_chapters_hold_out_the_same_passages(tmp_path):
@@ -492,3 +495,42 @@ def test_recall_loss_bound_matches_perfect_retrieval():
             losses += [math.log(16), 0 if key in mapping else math.log(16)]
             assert mapping.setdefault(key, value) == value
     assert np.mean(losses) == pytest.approx(recall.compute_loss_bounds(64)[0], rel=0.003)
+
+
+def test_text_that_another_source_or_a_parent_cuts_differently_gets_a_warning(tmp_path):
+    write_files(tmp_path, {f"chapters/{i}.txt": make_squares_text(200, 200 * i) for i in range(100)})
+    write_files(tmp_path, {"book.txt": make_squares_text(20_000)})
+    mixture = load_corpus(f"{tmp_path}/book.txt=1,{tmp_path}/chapters=1")
+    assert sum("measures memorization" in warning for warning in mixture.warnings) == 2
+    config = make_tiny_config(data=tmp_path / "chapters")
+    (warning,) = loading.require_unseen_validation(
+        config, data.load_corpus(config), [load_corpus(tmp_path / "book.txt").hash]
+    )
+    assert re.search(r"9\d.\d% .* a parent run's training data", warning)
+
+
+def test_parent_check_is_exact_for_cut_documents_and_needs_no_tokens(tmp_path, monkeypatch):
+    def check(parent, **settings):
+        config = make_tiny_config(**settings)
+        return loading.require_unseen_validation(config, data.load_corpus(config), [parent.hash])
+
+    monkeypatch.setenv("NANOHYBRID_CACHE", str(tmp_path / "cache"))
+    write_files(tmp_path, {"small.txt": make_squares_text(500), "other.txt": make_squares_text(500, 7000)})
+    small, other = tmp_path / "small.txt", tmp_path / "other.txt"
+    parent = load_corpus(small)
+    shutil.rmtree(tmp_path / "cache" / "tokens")
+    assert check(parent, data=f"{small}=1,{other}=1") == []
+    for changes in dict(data=other, val_data=small), dict(data=small, max_tokens=6000):
+        with pytest.raises(UserError, match="a parent run trained on 1 validation document"):
+            check(parent, **changes)
+
+
+def test_one_tiny_validation_document_is_not_the_whole_split(tmp_path):
+    readme = next(x for x in map(make_squares_text, [3] * 999, range(999)) if hash_document(x) % 20 == 0)
+    texts = [x for x in map(make_squares_text, [400] * 20, range(0, 8000, 400)) if hash_document(x) % 20]
+    write_files(tmp_path, {f"{i}.txt": text for i, text in enumerate([readme, *texts[:10]])})
+    assert len(load_corpus(tmp_path).val) > 5000
+
+
+def hash_document(text):
+    return int.from_bytes(hashlib.sha1(text.strip().encode()).digest()[:8])

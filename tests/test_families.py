@@ -29,6 +29,12 @@ FAMILIES = {
     "mamba": lambda d: dict(intermediate_size=2 * d),
     "mamba2": lambda d: dict(num_heads=d // 8, state_size=16, n_groups=1, chunk_size=16),
     "jamba": lambda d: EXPERTS | dict(attn_layer_period=2, attn_layer_offset=1, use_mamba_kernels=False),
+    # These five were chosen after roles.py and check_scaling were written.
+    "olmoe": lambda d: EXPERTS,
+    "falcon_mamba": lambda d: dict(intermediate_size=2 * d),
+    "starcoder2": lambda d: {},
+    "glm4": lambda d: {},
+    "gptj": lambda d: dict(rotary_dim=8),
 }
 
 

@@ -142,3 +142,9 @@ def test_named_dataset_uses_its_subset_and_splits(server, name):
         assert sorted(list_documents(corpus.train) + list_documents(corpus.val)) == texts["train"]
     with pytest.raises(UserError, match=f"choose a subset .* from other, {dataset.name}"):
         load_corpus(9)
+
+
+def test_subset_without_a_list_of_files_excludes_its_test_split(server):
+    server.card = {"configs": [{"config_name": "default", "data_dir": "data"}]}
+    load_corpus(10**4)
+    assert len(server.downloads) == 40 and "data/test-000.parquet" not in server.downloads

@@ -136,7 +136,7 @@ def test_extending_snippets_run(tmp_path):
     assert balance in (ROOT / "extra_layers/moe.py").read_text("utf-8")
     insertions = [
         ("model.py", "        return F.cross_entropy(logits", z_loss),
-        ("layers.py", "class Conv(", layer),
+        ("model.py", "def build_mamba(", layer),
         ("model.py", '    "M": [[build_mamba]],', block),
         ("param.py", '        "mup": mup,', scheme),
         ("optim.py", '    if config.optimizer == "sgd":', optimizer),

@@ -117,7 +117,7 @@ def test_child_on_a_subdirectory_validates_on_unseen_text_or_is_refused():
     train(extend="parent", data="all/large=1", steps=14, out="child", quiet=True)
     parent, child = (data.load_corpus(replace(CONFIG, data=name)) for name in ("all", "all/large"))
     assert set(bytes(child.val).split(b"\0")) < set(bytes(parent.val).split(b"\0"))
-    with pytest.raises(UserError, match="a parent run trained on validation text .*tiny/a.jsonl"):
+    with pytest.raises(UserError, match="a parent run trained on .* validation documents? of"):
         train(init_from="child", data="all/tiny", steps=2, out="grandchild")
 
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import make_tiny_config, read_curve, relative_error
+from conftest import make_resolved_config, make_tiny_config, read_curve, relative_error
 from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
@@ -112,6 +112,24 @@ def test_flops_are_those_that_are_executed(monkeypatch, expert_count):
     assert count_block_flops("X", OwnAttention) == count_block_flops("X", layers.Attention)
     mean_key_count = sum(min(position + 0.5, 16) for position in range(128)) / 128
     assert count_block_flops("X", build_windowed_attention) == 6 * 4 * 64**2 + 12 * 64 * mean_key_count
+
+
+def test_builtin_layer_inside_another_counts_once_per_call(monkeypatch):
+    class Repeated(nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.layers = nn.ModuleList([layers.Attention(config), layers.Mamba1(config), layers.Mamba1(config)])
+            self.scale = (config.depth - 1) ** -0.5
+
+        def forward(self, x, context):
+            for layer in self.layers[0], self.layers[0], self.layers[1]:
+                x = layer(x, context)
+            return x * self.scale
+
+    monkeypatch.setitem(BLOCKS, "X", [[Repeated]])
+    monkeypatch.setitem(BLOCKS, "Y", [[layers.Attention], [layers.Attention], [layers.Mamba1]])
+    assert count_token_flops(make_tiny_config(arch="X")) == count_token_flops(make_tiny_config(arch="Y"))
+    make_resolved_config(arch="X")  # the memory plan also builds it at its true depth
 
 
 @pytest.mark.slow

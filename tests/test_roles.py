@@ -204,3 +204,16 @@ def test_bert_has_two_output_projections_per_layer():
     rules = param.rules(model, Config(recipe="fast", width=d))
     names = [name.removeprefix("bert.encoder.layer.0.") for name, rule in rules.items() if rule.std == 0]
     assert names == ["attention.output.dense.weight", "output.dense.weight"]
+
+
+def test_zero_init_is_refused_where_it_would_give_nan_or_no_gradient():
+    def build_model(width):
+        bottleneck = nn.ModuleDict({"down": nn.Linear(width, width // 4), "up": nn.Linear(width // 4, width)})
+        return build_language_model(bottleneck, width)
+
+    with pytest.raises(UserError, match="If that is layer.up.weight"):
+        get_roles(build_model(d), build_model(2 * d), recipe="fast")
+    model = build_language_model(nn.Linear(d, d))
+    nn.utils.parametrizations.weight_norm(model["decoder"])
+    with pytest.raises(UserError, match="decoder.*must start at zero"):
+        get_roles(model)

@@ -150,3 +150,21 @@ def test_loading_an_unfinished_run_reports_its_step(monkeypatch, capsys):
         train(make_tiny_config(out="unfinished"), quiet=True)
     load_model("unfinished")
     assert "step 5 of 12" in capsys.readouterr().err
+
+
+def test_module_that_is_imported_during_training_is_hashed(monkeypatch):
+    def get_lr_multiplier(step, config):
+        return __import__("my_schedule").SCALE
+
+    def train_in_new_process(**settings):
+        sys.modules.pop("my_schedule", None)
+        return train(make_tiny_config(out="stored", **settings), quiet=True)
+
+    Path("my_schedule.py").write_text("SCALE = 1.0")
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr("optim.get_lr_multiplier", get_lr_multiplier)
+    assert train_in_new_process() == train_in_new_process()
+    Path("my_schedule.py").write_text("SCALE = 0.01")
+    train_in_new_process(allow_code_change=True)  # it is finished, so it keeps its hashes
+    with pytest.raises(UserError, match=r"the code has changed \(my_schedule.py\)"):
+        train_in_new_process()

@@ -2,9 +2,9 @@
 
 import csv
 import json
+import os
 import pickle
 import shutil
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from conftest import ROOT, format_flags, interrupt_at, make_squares_text, make_t
 
 import probe
 from analyze import analyse
-from config import RECIPES, UserError
+from config import RECIPES, UserError, config_from_record
 from data import sources
 from export import export
 from sample import load_model
@@ -198,14 +198,26 @@ def test_format_3_mixture_extends_on_its_cached_tokens(format3, monkeypatch):
     monkeypatch.setenv("NANOHYBRID_CACHE", "cache")
     shutil.copy(ROOT / "tests" / "format1" / "repeats.jsonl", ".")
     Path("part.txt").write_text(Path("squares.txt").read_text()[:4000])
-    for path in Path("cache").iterdir():  # the tokens are newer than their text
-        path.touch()
     options = dict(extend="mixture", steps=20, threads=1, allow_code_change=True, quiet=True)
     assert train(**options, out="longer")["val_loss"] == pytest.approx(MIXTURE_20_STEP_VAL_LOSS, abs=1e-3)
-    time.sleep(0.02)
     Path("part.txt").write_text(make_squares_text(99, 999))
+    os.utime("part.txt", (0, 0))  # as when an old file is moved here
     with pytest.raises(UserError, match="is not the text"):
         train(**options, out="edited")
+
+
+def test_format_3_mixture_sweep_takes_new_runs(format3, monkeypatch):
+    monkeypatch.setenv("NANOHYBRID_CACHE", "cache")
+    shutil.copy(ROOT / "tests" / "format1" / "repeats.jsonl", ".")
+    Path("part.txt").write_text(Path("squares.txt").read_text()[:4000])
+    record = json.loads(Path("mixture/config.json").read_text())
+    config = replace(config_from_record(record), allow_code_change=True, out="mixed", lr=3)
+    shutil.copytree("mixture", "mixed/runs/first")
+    manifest = json.loads(Path("sweep/sweep.json").read_text())
+    manifest["texts"] = [identity.describe_text(config) | {"hash": record["data_hash"], "warnings": []}]
+    Path("mixed/sweep.json").write_text(json.dumps(manifest))
+    sweep(**vars(config))
+    assert [(row["status"], row["val_split"]) for row in read_rows("mixed/results.csv")] == [("done", "position")] * 2
 
 
 def test_table_never_mixes_the_two_validation_splits(format3):

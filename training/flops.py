@@ -4,6 +4,7 @@ FLOPs are of the forward and backward pass, with a multiply-add as two. Norms an
 are not counted.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -20,17 +21,17 @@ from torch.utils.flop_counter import FlopCounterMode
 import data
 import layers
 import param
-from config import AUTO, LAYER_SETTINGS, Config
+from config import AUTO, Config
 from data.tokens import get_vocab_size
-from extra_layers import deltanet, gla, mamba2, mamba3
-from model import BLOCKS, Model, get_block_letters, get_expand_factors
+from extra_layers import deltanet, gla, mamba2, mamba3, pythia
+from model import BLOCKS, Block, Model, get_block_letters, get_expand_factors
 from ops.rng import fork_rngs, seed_rngs
 from roles import find_roles
 
 MATMUL_ROLES = ("hidden", "output", "B", "C", "dt", "router")
 MIXERS = (
     layers.Attention,
-    layers.Conv,
+    pythia.Attention,
     layers.Mamba1,
     mamba2.Mamba2,
     mamba3.Mamba3,
@@ -93,67 +94,88 @@ def count_mixing_flops(layer: nn.Module, seq_len: int) -> int:
 
 
 class FusedOpCounter(TorchFunctionMode):
-    """Counts two operations that torch's counter gets wrong, and replaces their results by zeros."""
+    """Counts the operations that torch's counter misses or overcounts."""
 
     flops = 0
 
     def __torch_function__(self, function: Callable, types: Any, args: Sequence = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if function is F.scaled_dot_product_attention:
-            q, k, v = args[:3]
+            q, k, v = [*args, *(kwargs.get(name) for name in ("query", "key", "value")[len(args) :])][:3]
             y = q.new_zeros(*q.shape[:-1], v.shape[-1])
-            is_causal = (kwargs or {}).get("is_causal") or any(x is True for x in args)
+            is_causal = kwargs.get("is_causal") or any(x is True for x in args)
             self.flops += (q.numel() + y.numel()) * k.shape[-2] * (1 if is_causal else 2)
             return y
         if function.__name__.endswith("grouped_mm") and args[0].ndim == 2:
             rows, weights = args[:2]
             self.flops += 2 * rows.numel() * weights.shape[-1]
             return rows.new_zeros(len(rows), weights.shape[-1])
-        return function(*args, **kwargs or {})
+        if function is torch.lstm and args[0].is_cpu:  # its weights are the third argument
+            self.flops += 2 * len(args[0].flatten(0, -2)) * sum(x.numel() for x in args[2] if x.ndim == 2)
+        return function(*args, **kwargs)
 
 
-def measure_block_flops(config: Config, device: str) -> float:
-    """Per token, in the forward pass of a model of one block.
+def list_block_types(config: Config) -> list[tuple[str, Config]]:
+    """For each block, the arguments of `Block`."""
+    pairs = zip(get_block_letters(config), get_expand_factors(config), strict=True)
+    configs = {x: replace(config, expand=str(x), recompute=False) for x in set(get_expand_factors(config))}
+    return [(letter, configs[expand]) for letter, expand in pairs]
 
-    torch counts what it executes, except in the layers that have a formula above.
-    """
-    with fork_rngs("cpu"), torch.device(device), torch.no_grad():
-        seed_rngs(0, "cpu")
-        model = Model(config, vocab_size=2)
-        model.autocast = nullcontext  # type: ignore[assignment]
-        if device != "meta":
-            param.initialise(model, config)
-        roles = find_roles(model, config)
-        flops = 0
-        for prefix, layer in model.named_modules():
-            has_formula = isinstance(layer, MIXERS) or hasattr(layer, "mixing_flops")
-            if has_formula and "forward" not in vars(layer):
-                for name, tensor in layer.named_parameters(prefix):
-                    flops += 2 * tensor.numel() * (name in roles and roles[name].name in MATMUL_ROLES)
-                for module in layer.modules():
-                    flops += count_mixing_flops(module, config.seq_len)
-                    module.forward = lambda x, *args, **kwargs: x
-        with FlopCounterMode(display=False) as counter, FusedOpCounter() as fused_counter:
-            model.compute_hidden(torch.arange(config.seq_len)[None] % 2)
-    return flops + (counter.get_total_flops() + fused_counter.flops) / config.seq_len
+
+def build_one_block_model(letter: str, config: Config, device: str) -> Model:
+    """For measurements. On a real device it is initialized."""
+    with torch.device("meta" if device == "meta" else "cpu"):
+        model = Model(replace(config, arch="F", depth=1, bigram_rows=0), vocab_size=2)
+        model.blocks[0] = Block(letter, config)
+    model.build_base_model = lambda: build_one_block_model(letter, replace(config, width=2 * config.width), "meta")  # type: ignore[method-assign]
+    if device != "meta":
+        param.initialise(model.to(device), config)
+    return model
+
+
+@torch.no_grad()
+def measure_block_flops(letter: str, config: Config, device: str) -> float:
+    """Per token, forward. torch counts what it executes, except in a layer that has a formula."""
+    model = build_one_block_model(letter, config, device)
+    model.autocast = nullcontext  # type: ignore[assignment]
+    roles = find_roles(model, config)
+    counts = []
+
+    def count_kernel(module: nn.Module, *_: Any) -> None:
+        counts.append(count_mixing_flops(module, config.seq_len))
+
+    for prefix, layer in model.named_modules():
+        is_builtin = any(type(layer).forward is mixer.forward for mixer in MIXERS)
+        if re.fullmatch(r"blocks\.0\.stages\.\d+\.\d+", prefix) and (is_builtin or hasattr(layer, "mixing_flops")):
+            counts += [2 * x.numel() for name, x in layer.named_parameters(prefix) if roles[name].name in MATMUL_ROLES]
+            counts += [count_mixing_flops(module, config.seq_len) for module in layer.modules()]
+            layer.forward = lambda x, context: x
+        elif isinstance(layer, layers.Mamba1 | layers.Conv) or hasattr(layer, "mixing_flops"):
+            layer.register_forward_hook(count_kernel)  # torch sees none of these kernels
+
+    tokens = torch.arange(config.seq_len, device=device)[None] % 2
+    with FlopCounterMode(display=False) as counter, FusedOpCounter() as fused_counter:
+        model.compute_hidden(tokens)
+    return sum(counts) + (counter.get_total_flops() + fused_counter.flops) / config.seq_len
 
 
 @lru_cache(maxsize=1024)
-def count_block_flops(config: Config, block_definition: tuple) -> float:
+def count_block_flops(letter: str, config: Config, block_definition: tuple) -> float:
     """`block_definition` only keys the cache."""
-    try:
-        return measure_block_flops(config, "meta")
-    except RuntimeError:  # a layer that reads its tensors' values needs a real device
-        return measure_block_flops(config, "cpu")
+    with fork_rngs("cpu"):
+        seed_rngs(0, "cpu")
+        try:
+            return measure_block_flops(letter, config, "meta")
+        except Exception:  # such as a layer that reads its tensors' values, and needs a real device
+            return measure_block_flops(letter, config, "cpu")
 
 
 def count_token_flops(config: Config) -> int:
     """The backward pass costs twice the forward pass."""
-    flops: float = 2 * config.width * get_vocab_size(data.get_tokenizer_name(config))  # the head
-    settings = {name: getattr(config, name) for name in (*LAYER_SETTINGS, "width", "seq_len")}
-    block_types = Counter(zip(get_block_letters(config), get_expand_factors(config), strict=True))
-    for (letter, expand), count in block_types.items():
-        settings |= dict(arch=letter, depth=1, expand=str(expand), bigram_rows=0)
-        flops += count * count_block_flops(Config(**settings), tuple(map(tuple, BLOCKS[letter])))
+    model = build_meta_model(replace(config, steps=1, batch_size=1))  # cached for any length
+    flops: float = 2 * model.head.weight.numel()
+    for (letter, block_config), count in Counter(list_block_types(model.config)).items():
+        flops += count * count_block_flops(letter, block_config, tuple(map(tuple, BLOCKS[letter])))
     return round(3 * flops)
 
 

@@ -17,14 +17,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-import param
 from config import AUTO, Config, UserError
-from model import Model, get_block_letters, get_expand_factors
+from model import Model
 from ops.loss import get_max_chunk_logits
 from ops.rng import fork_rngs
 from trainer import verify_fused_loss
 from training import hardware
-from training.flops import build_meta_model, count_parameters
+from training.flops import build_meta_model, build_one_block_model, count_parameters, list_block_types
 
 GiB = 2**30
 MAX_CPU_ACTIVATION_BYTES = 3 * GiB // 4  # larger micro-batches are no faster on a CPU
@@ -62,18 +61,15 @@ def count_saved_bytes(model: Model, tokens: Tensor) -> int:
     return sum(storage.nbytes() for storage in storages)
 
 
-def measure_block_bytes(config: Config, device: str) -> int:
+def measure_block_bytes(letter: str, config: Config, device: str) -> int:
     """What a one-block model saves for backward, per sequence. `meta` stands for a GPU."""
     with fork_rngs("cpu" if device == "meta" else device):
-        with torch.device("meta" if device == "meta" else "cpu"):
-            model = Model(config, vocab_size=2)
+        model = build_one_block_model(letter, config, device)
         if device == "meta":
             dtype = getattr(torch, config.dtype)
             model.autocast = partial(MetaAutocast, dtype)  # type: ignore[assignment]
             for norm in model.get_submodule("blocks.0.norms").children():  # as in `Block`
                 norm.register_forward_hook(lambda module, inputs, output: output.to(dtype))
-        else:
-            param.initialise(model.to(device), config)
         tokens = torch.zeros(2, config.seq_len, dtype=torch.long, device=device)
         # The weights cancel.
         return count_saved_bytes(model, tokens) - count_saved_bytes(model, tokens[:1])
@@ -82,16 +78,14 @@ def measure_block_bytes(config: Config, device: str) -> int:
 def measure_sequence_bytes(config: Config, device: str = "meta") -> int:
     """The peak memory that each sequence of a micro-batch adds."""
     config = replace(config, dtype="float32" if config.dtype == "auto" else config.dtype)
-    block_types = list(zip(get_block_letters(config), get_expand_factors(config), strict=True))
+    block_types = list_block_types(config)
     block_device = device if config.seq_len * config.width <= MAX_MEASURED_ELEMENTS else "meta"
     bytes_by_type = {}
-    for letter, expand in dict.fromkeys(block_types):
-        block_config = replace(config, arch=letter, depth=1, expand=str(expand), bigram_rows=0, recompute=False)
+    for block_type in dict.fromkeys(block_types):
         try:
-            block_bytes = measure_block_bytes(block_config, block_device)
-        except RuntimeError:  # a layer that reads its tensors' values needs a real device
-            block_bytes = measure_block_bytes(block_config, "cpu")
-        bytes_by_type[letter, expand] = block_bytes
+            bytes_by_type[block_type] = measure_block_bytes(*block_type, block_device)
+        except Exception:  # such as a layer that reads its tensors' values, and needs a real device
+            bytes_by_type[block_type] = measure_block_bytes(*block_type, "cpu")
 
     largest_block_bytes = max(bytes_by_type.values())
     if config.recompute:  # each block's input, and one block's activations

@@ -18,7 +18,7 @@ from config import DIVERGED_LOSS
 from model import Model
 from optim import get_cooldown_steps, get_scheduled_lr
 from support.cli import defer_stop_signals
-from support.directories import CHECKPOINT_NAME
+from support.directories import CHECKPOINT_NAME, record_late_imports
 from support.files import to_json, write_text
 from trainer import compute_val_loss
 from training import hardware
@@ -41,6 +41,7 @@ class Metrics:
         self.pending: list[dict[str, Tensor]] = []
         self.written_count = min(len(self.log), config.steps - 1)  # the last line awaits val_loss
         self.signals: list[int] = []
+        self.module_count = 0
         self.diverged = False
         self.interrupted = False
         self.is_save_due = False
@@ -128,6 +129,9 @@ class Metrics:
     def write_log(self) -> None:
         lines = self.log[self.written_count :]
         if parallel.get_rank() == 0:
+            if len(sys.modules) != self.module_count:
+                self.module_count = len(sys.modules)
+                record_late_imports(self.run.directory)
             with open(self.run.directory / "log.jsonl", "a") as file:
                 file.write(format_json_lines(lines))
         self.tracker.send_lines(lines)

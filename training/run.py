@@ -72,7 +72,7 @@ def open_run(
         def prepare_directory() -> Output:
             data_phase = plan_data_phase(config, corpus, origin)
             parent_hashes = origin.get("corpora", [origin["data_hash"]]) if origin else []
-            warnings = require_unseen_validation(config, corpus.hash, parent_hashes)
+            warnings = require_unseen_validation(config, corpus, parent_hashes)
             lookup_config = replace(config, dtype=requested.dtype)  # `auto` matches any dtype
             output = exit_stack.enter_context(open_run_directory(lookup_config, corpus.hash, origin))
             resolved = resolve_config(requested, output.record) if output.record else config
@@ -115,11 +115,9 @@ def plan_data_phase(config: Config, corpus: Corpus, origin: dict | None) -> dict
 
 
 def update_record(output: Output, config: Config, corpus: Corpus, origin: dict | None, data_phase: dict) -> Output:
-    """Write config.json. A finished run keeps its own, but for an accepted code change."""
+    """Write config.json. A finished run keeps its own, which names the code that trained it."""
     directory, record, source, messages = output
     if record and read_result(directory):
-        if messages:
-            write_json(directory / "config.json", record | {"source": source})
         return output
     parent = read_parent_record(origin)
     if origin and parent and not record:
