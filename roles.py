@@ -2,9 +2,9 @@
 
 A role comes from the first of these that applies:
 
-1. `roles`, a dict on the model or on any module inside it, from a module, a tensor or a glob to a role.
+1. `roles`, a dict on the model or any of its modules, from a module, a tensor or a glob to a role.
 2. The type of the tensor's module, and the tensor's name.
-3. Its shape in `base_model`, the same model at another width: which of its dimensions grow with the width.
+3. Which of its dimensions differ in `base_model`, the same model at another width.
 4. Its shape alone, if that is unambiguous. Otherwise it is an error.
 """
 
@@ -92,14 +92,14 @@ def find_role(model: nn.Module, name: str, declared: str | None, config: Config,
     has_growing_input = role.fan_in != base_role.fan_in
     has_growing_output = role.fan_out != base_role.fan_out
     if role_name is None and has_growing_input != has_growing_output:  # x @ W, x @ W.T, or W[index]
-        if role[1:3] == (config.seq_len, config.width) and has_growing_input:
+        if (role.fan_out, role.fan_in) == (config.seq_len, config.width) and has_growing_input:
             return role._replace(name="embedding")  # of the positions
         raise UserError(f"{description}, because its layout is unknown: {advice}")
     if has_growing_input:  # a sum over a dimension that grows
         return role._replace(name="hidden")
-    return (
-        role._replace(name="embedding", input_count=role.fan_in) if has_growing_output else role._replace(name="small")
-    )
+    if has_growing_output:  # an input layer
+        return role._replace(name="embedding", input_count=role.fan_in)
+    return role._replace(name="small")
 
 
 def is_clearly_hidden(role: Role, tensor: Tensor, has_known_layout: bool, config: Config) -> bool:

@@ -19,7 +19,6 @@ from analysis.tables import format_csv
 from analyze import analyse
 from config import Config, UserError
 from data import UNLIMITED_TOKENS, TokenCounts
-from model import BLOCKS
 from support import cli
 from support.directories import write_result
 from sweeps import budget_tuning, lr_search
@@ -34,7 +33,7 @@ from tune import tune
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
-    [{"arch": "".join(BLOCKS), "depth": len(BLOCKS), "head_dim": 8}, {"recipe": "fast", "mamba": 3, "tie": True}],
+    [{"arch": "TMHNFAGDP", "depth": 9, "head_dim": 8}, {"recipe": "fast", "mamba": 3, "tie": True}],
 )
 def test_matmul_flops_match_torch(settings):
     config = make_tiny_config(**settings)

@@ -62,7 +62,7 @@ def check_family(family, **settings):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_passes_or_is_refused_with_advice_that_works(family, recipe):
     settings = {"recipe": recipe}
-    if recipe == "fast" and family in ("gemma3_text", "olmo2"):
+    if recipe == "fast" and family in ("gemma3_text", "olmo2", "glm4"):
         with pytest.raises(UserError, match="a norm follows .*_proj.weight.*zero_out=False and depth_power=0"):
             check_family(family, **settings)
         settings |= dict(zero_out=False, depth_power=0)

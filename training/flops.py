@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -127,7 +127,8 @@ def build_one_block_model(letter: str, config: Config, device: str) -> Model:
     with torch.device("meta" if device == "meta" else "cpu"):
         model = Model(replace(config, arch="F", depth=1, bigram_rows=0), vocab_size=2)
         model.blocks[0] = Block(letter, config)
-    model.build_base_model = lambda: build_one_block_model(letter, replace(config, width=2 * config.width), "meta")  # type: ignore[method-assign]
+    wider = replace(config, width=2 * config.width)
+    model.build_base_model = partial(build_one_block_model, letter, wider, "meta")  # type: ignore[method-assign]
     if device != "meta":
         param.initialise(model.to(device), config)
     return model
