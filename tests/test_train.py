@@ -30,12 +30,14 @@ from torch.distributed.run import get_args_parser
 
 import batches
 import data
+import layers
 import sweep
 import train as train_module
 import trainer
 from batches import Corpus
 from config import Config, UserError, format_flag
 from install.__main__ import COMMANDS
+from model import BLOCKS
 from sample import load_model
 from support import cli
 from support.files import hold_lock
@@ -253,9 +255,14 @@ def test_divergence_requires_a_nan_or_a_sustained_high_loss(losses, expected_sto
     assert metrics.build_result()["status"] == expected_status
 
 
-def test_zero_gradient_after_norm_overflow_is_divergence(tmp_path):
-    result = train(make_tiny_config(width=128, scheme="sp", lr=1, steps=500, out=tmp_path), quiet=True)
-    assert result["status"] == "diverged" and result["steps"] < 500
+def test_zero_gradient_after_norm_overflow_is_divergence(tmp_path, monkeypatch):
+    class Overflowing(layers.SwiGLU):
+        def forward(self, x, context):
+            return super().forward(x, context) + 1e25
+
+    monkeypatch.setitem(BLOCKS, "X", [[Overflowing]])
+    result = train(make_tiny_config(arch="X", depth=1, scheme="sp", out=tmp_path), quiet=True)
+    assert (result["status"], result["steps"]) == ("diverged", 1)
     last_line = read_log(tmp_path)[-1]
     assert (last_line["loss"], last_line["grad_norm"]) == (pytest.approx(math.log(256)), 0)
 
