@@ -89,4 +89,4 @@ def test_search_on_too_little_text_recommends_no_command(tmp_path, capsys):
     (tmp_path / "a.txt").write_text(make_squares_text(21))
     run_search(make_tiny_config(data=tmp_path / "a.txt", seq_len=16), "--target-width 128", tmp_path / "sweep")
     output = capsys.readouterr().out
-    assert "too little text" in output and "20,480 tokens" in output and "train.py" not in output
+    assert "too little text" in output and "81,920 tokens" in output and "train.py" not in output
