@@ -15,7 +15,7 @@ BALANCE_WEIGHT = 0.01  # small, so that the biases' gradients barely count in th
 class MoE(nn.Module):
     """Each token passes through one shared MLP, and through k of the E experts' MLPs.
 
-    score = sigmoid(router(x))
+    score = sigmoid(router(x)),  scaled to a mean of ½ over the experts
     y = shared(x) + Σ score_e · expert_e(x),  over the k experts with the highest score + bias
 
     The k + 1 MLPs divide the hidden size of a T block's MLP, so both blocks cost the same FLOPs.
@@ -50,7 +50,9 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         tokens = x.flatten(0, 1)  # (n, d), with n = b·l
-        scores = upcast_to_float32(self.router(tokens)).sigmoid()  # (n, E)
+        log_scores = F.logsigmoid(upcast_to_float32(self.router(tokens)))  # (n, E)
+        # Unscaled, the scores would all shrink toward 0, where the biases cannot balance them.
+        scores = log_scores.softmax(1) * (len(self.bias) / 2)
         choices = (scores + self.bias).topk(self.k).indices  # (n, k)
         expert_indices = torch.arange(len(self.bias), device=x.device)
         counts = (choices.view(-1, 1) == expert_indices).sum(0)  # each expert's tokens: (E,)

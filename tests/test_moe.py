@@ -23,6 +23,7 @@ def run_each_token(layer, x):
     outputs = []
     for token in x.flatten(0, 1):
         scores = (layer.router.weight @ token).sigmoid()
+        scores = scores / scores.mean() / 2
         y = layer.shared(token, None)
         for e in (scores + layer.bias).argsort(descending=True)[: layer.k]:
             y = y + scores[e] * (layer.down[e] @ (F.silu(layer.gate[e] @ token) * (layer.up[e] @ token)))
@@ -48,7 +49,8 @@ def test_experts_equal_a_loop_in_float64(active_count, spare_count, length, widt
     expected.backward(dy.double())
     assert relative_error(y, expected) < 1e-5 and relative_error(x.grad, exact_x.grad) < 1e-5
     for (name, tensor), exact in zip(layer.named_parameters(), reference.parameters(), strict=True):
-        assert name == "bias" or relative_error(tensor.grad, exact.grad) < 1e-5, name
+        has_no_gradient = name == "bias" or (name == "router.weight" and expert_count == 1)
+        assert has_no_gradient or relative_error(tensor.grad, exact.grad) < 1e-5, name
     assert layer.up.grad[empty_index % expert_count].any() == (spare_count == 0)
 
 
