@@ -18,8 +18,8 @@ ByWidth = dict[str, dict[int, float]]  # part → width → the mean over seeds
 COORDS_CAPTION = """
 The spread is the ratio of a block's largest mean |activation| to its smallest across widths, as a
 median over blocks. 1 is width-invariant. Over a 16× range of widths, the hybrid study has 1 to 5
-for mup, and hundreds or more for sp. On hybrids a failed coordinate check does not rule out
-transfer: sweep.py measures transfer directly."""
+for mup, and hundreds or more for sp.
+On hybrids a failed coordinate check does not rule out transfer: sweep.py measures that directly."""
 UPDATES_CAPTION = """
 ρ = ‖ΔW‖/‖W‖ per step. Condition 1 of the hybrid study requires that it not grow with the width, as
 it does under sp. Under mup it is constant for the embedding and decreases for the other parts.
