@@ -30,6 +30,7 @@ def train_until_interrupted(monkeypatch, step, *arguments, **options):
         train(*arguments, **options | OPTIONS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings, pinned_settings, branch_step",
     [
@@ -85,6 +86,7 @@ def test_fine_tuning_uses_the_parent_weights_and_stored_tokenizer():
         train(load_model("b").config, out="b", dtype="auto")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("out", [None, "child"])
 @pytest.mark.parametrize("is_child_finished", [False, True])
 @pytest.mark.parametrize("is_parent_finished", [False, True])

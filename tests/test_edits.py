@@ -122,6 +122,7 @@ def test_edit_changes_loss_and_gets_no_stored_result(checkout, name):
     assert ("was edited" in output) == bool(re.search("scan's|conv's|Linear|cap|smoothing", name))
 
 
+@pytest.mark.slow
 def test_class_constant_edit_changes_loss(checkout):
     _, original_loss, _ = checkout.train("--optimizer", "sophia")
     with checkout.apply_edit([("optim.py", "HESSIAN_INTERVAL = 10", "HESSIAN_INTERVAL = 3")]):
@@ -148,6 +149,7 @@ def test_edit_to_imported_user_module_or_script_copy_changes_loss(checkout):
     assert len({checkout.val_loss, *losses}) == 4
 
 
+@pytest.mark.slow
 def test_comment_docstring_or_unloaded_tool_edit_keeps_stored_result(checkout):
     comments = [
         ("layers.py", "class SwiGLU", "# A comment.\n\n\nclass SwiGLU"),
@@ -158,6 +160,7 @@ def test_comment_docstring_or_unloaded_tool_edit_keeps_stored_result(checkout):
     assert val_loss == checkout.val_loss and re.search(r"stored on \d{4}-\d\d-\d\d", output)
 
 
+@pytest.mark.slow
 def test_edit_under_out_or_extend_names_file_and_flag(checkout):
     extend = "--extend", "stored", "--steps", "36", "--out", "extended"
     with checkout.apply_edit(EDITS["late LR factor"]):
@@ -172,6 +175,7 @@ def test_edit_under_out_or_extend_names_file_and_flag(checkout):
     assert change["files"] == ["optim.py"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["activation", "sliding window", "conv's definition"])
 def test_weights_load_only_if_their_output_is_reproduced(checkout, name):
     with checkout.apply_edit(EDITS[name]):

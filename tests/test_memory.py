@@ -56,6 +56,7 @@ def trace_sequence_bytes(config):
     return (peaks[2] - peaks[1]) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("settings", VARIANTS, ids=str)
 def test_plan_bounds_the_traced_peak(settings, device):

@@ -127,6 +127,7 @@ def test_corpus_is_identified_by_content(tmp_path, command_line):
     assert train(make_tiny_config(data="a.txt"), quiet=True)["val_loss"] != results[0]["val_loss"]
 
 
+@pytest.mark.slow
 def test_sweep_rejects_a_corpus_that_changes_between_its_runs(monkeypatch):
     Path("a.txt").write_text(make_squares_text())
     settings = vars(make_tiny_config()) | {"data": ["a.txt", "./a.txt"], "lr": 1, "out": "sweep"}
