@@ -49,8 +49,10 @@ def test_experts_equal_a_loop_in_float64(active_count, spare_count, length, widt
     expected.backward(dy.double())
     assert relative_error(y, expected) < 1e-5 and relative_error(x.grad, exact_x.grad) < 1e-5
     for (name, tensor), exact in zip(layer.named_parameters(), reference.parameters(), strict=True):
-        has_no_gradient = name == "bias" or (name == "router.weight" and expert_count == 1)
-        assert has_no_gradient or relative_error(tensor.grad, exact.grad) < 1e-5, name
+        if name == "router.weight" and expert_count == 1:  # the score of a single expert is the constant ½
+            assert not tensor.grad.any()
+        else:
+            assert name == "bias" or relative_error(tensor.grad, exact.grad) < 1e-5, name
     assert layer.up.grad[empty_index % expert_count].any() == (spare_count == 0)
 
 

@@ -29,12 +29,12 @@ def concatenate_weights(state_dict, pattern):
 
 @pytest.mark.slow
 def test_coordinate_check_separates_mup_from_sp(tmp_path, capsys):
-    flags = "--arch TT MHMH --scheme sp mup --width 64 512 --depth 4 --seed 1 --batch-size 4 --seq-len 32".split()
+    flags = "--arch TT MHMH --scheme sp mup --width 64 640 --depth 4 --seed 1 --batch-size 4 --seq-len 32".split()
     run_probe("coords", *flags, "--out", tmp_path)
     output = capsys.readouterr().out
     matches = re.findall(r"arch=(\w+) scheme=(\w+).*: spread (\S+)", output)
     spreads = {(arch, scheme): float(spread) for arch, scheme, spread in matches}
-    assert all(spreads[arch, "mup"] < 3 and spreads[arch, "sp"] > 30 for arch in ("TT", "MHMH")), spreads
+    assert all(spreads[arch, "mup"] < 3 and spreads[arch, "sp"] > 100 for arch in ("TT", "MHMH")), spreads
     assert "does not rule out transfer" in output and (tmp_path / "activation.png").exists()
 
     expected_table = (tmp_path / "coords.csv").read_text()

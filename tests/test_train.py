@@ -256,11 +256,11 @@ def test_divergence_requires_a_nan_or_a_sustained_high_loss(losses, expected_sto
 
 
 def test_zero_gradient_after_norm_overflow_is_divergence(tmp_path, monkeypatch):
-    class Overflowing(layers.SwiGLU):
+    class OverflowingMLP(layers.SwiGLU):
         def forward(self, x, context):
             return super().forward(x, context) + 1e25
 
-    monkeypatch.setitem(BLOCKS, "X", [[Overflowing]])
+    monkeypatch.setitem(BLOCKS, "X", [[OverflowingMLP]])
     result = train(make_tiny_config(arch="X", depth=1, scheme="sp", out=tmp_path), quiet=True)
     assert (result["status"], result["steps"]) == ("diverged", 1)
     last_line = read_log(tmp_path)[-1]
