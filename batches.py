@@ -14,6 +14,8 @@ import numpy as np
 
 from config import Config
 
+IN_BATCH_FACTOR = 30  # a model predicts the tokens of its context, however rare they are elsewhere
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -74,6 +76,29 @@ def get_train_window(corpus: Corpus, config: Config, index: int) -> np.ndarray:
     start, end = bounds[group : group + 2]
     shuffled = start + get_permutation(end - start, config.seed, epoch)[position - start]
     return get_window(corpus.train, shuffled, config.seq_len)
+
+
+def estimate_class_weights(corpus: Corpus, config: Config, vocab_size: int) -> np.ndarray:
+    """For `sample_classes`: the square root of each token's count in the first training windows."""
+    counts = np.full(vocab_size, 0.1)
+    for _, weight, source, _ in list_components(corpus):
+        for index in range(math.ceil(weight * 2**18 / config.seq_len)):
+            np.add.at(counts, get_train_window(source, config, index), 1)
+    return np.sqrt(counts)
+
+
+def sample_classes(weights: np.ndarray, batch: np.ndarray, count: int, seed: list[int]) -> tuple[np.ndarray, ...]:
+    """`count` classes for a softmax, each with the bias -log(its probability of being sampled).
+
+    This is priority sampling (Duffield et al., 2007): the size is fixed, and sums are unbiased.
+    """
+    weights = weights * np.where(np.bincount(batch.ravel(), minlength=len(weights)), IN_BATCH_FACTOR, 1)
+    priorities = weights / (1 - np.random.default_rng(seed).random(len(weights)))
+    top = np.argpartition(-priorities, count - 1)[:count]  # the last one only sets the threshold
+    top[:-1].sort()
+    bias = np.log(np.maximum(1, priorities[top[-1]] / weights[top]), dtype=np.float32)
+    bias[-1] = -np.inf
+    return top, bias
 
 
 def count_windows(token_count: int, seq_len: int) -> int:

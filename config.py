@@ -24,14 +24,14 @@ RECIPES: dict[str, dict[str, Any]] = {
         key_shift=False, value_embedding=False, bigram_rows=0, mimetic_init=False,
         scheme="mup", zero_out=False, depth_power=0.0, batch_power=0.0, steps_power=0.0,
         optimizer="adamw", beta1=0.9, beta2=0.95, muon_momentum=0.95, muon_steps=5, even_rows=False,
-        decay_rule="coupled",
+        decay_rule="coupled", sampled_softmax=False,
         schedule="cosine", warmup_steps=None, cooldown=0.2,
     ),
     "fast": dict(
         key_shift=True, value_embedding=True, bigram_rows=16384, mimetic_init=True,
         scheme="mup-tuned", zero_out=True, depth_power=1.0, batch_power=0.2, steps_power=0.2,
         optimizer="muon", beta1=0.8, beta2=0.99, muon_momentum=0.8, muon_steps=3, even_rows=True,
-        decay_rule="timescale",
+        decay_rule="timescale", sampled_softmax=True,
         schedule="wsd", warmup_steps=20, cooldown=0.7,
     ),
 }  # fmt: skip
@@ -117,6 +117,7 @@ class Config:
     warmup: float | None = training(None, "warmup fraction (default: --warmup-steps, else 0.05; 0.2 in wsd)", 0, 1)
     warmup_steps: int | None = training(RECIPE, "number of warmup steps", 0, 2**40)
     cooldown: float = training(RECIPE, "fraction of the steps over which wsd decays to zero", 0, 1)
+    sampled_softmax: bool = training(RECIPE, "train on a sample of a large vocabulary's logits; val_loss stays exact")
 
     # The data
     steps: int = dataset(2000, "optimizer steps", 1, 2**40)

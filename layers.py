@@ -23,7 +23,7 @@ from ops.conv import causal_conv1d, plain_conv
 from ops.layout import upcast_to_float32
 from ops.scan import plain_scan, selective_scan
 
-RESERVED_NAMES = "step loss lr grad_norm tokens seconds tokens_per_s mfu val_loss".split()
+RESERVED_NAMES = "step loss lr grad_norm tokens seconds tokens_per_s mfu val_loss sampled_classes".split()
 
 
 class Recorder:
@@ -62,6 +62,7 @@ class Context(NamedTuple):
     cache: dict | None = None  # None in training. In generation: layer → its state so far
     values: Tensor | None = None  # the tokens' value embeddings: (b, l, d)
     recorder: Recorder | None = None  # None outside training
+    sample: tuple = ()  # for the loss alone: the classes of a sampled softmax, and their biases
 
     def add_loss(self, name: str, loss: Tensor) -> None:
         """Add a mean over the micro-batch to the training objective, and log it as `name`."""

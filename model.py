@@ -94,13 +94,13 @@ class Model(nn.Module):
         self.value_embedding = build_embedding(vocab_size, d) if config.value_embedding and has_attention else None
         self.bigram_embedding = build_embedding(config.bigram_rows, d) if config.bigram_rows else None
 
-    def forward(self, tokens: Tensor, targets: Tensor, recorder: Recorder | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, targets: Tensor, recorder: Recorder | None = None, sample: tuple = ()) -> Tensor:
         """The mean cross-entropy of `targets`, the next tokens. Both tensors are (b, l).
 
         `recorder` collects what is passed to `context.add_loss` and `context.log`.
         """
         hidden = self.run_blocks(self.embedding(tokens), tokens, recorder=recorder)
-        return self.compute_loss(hidden, targets, layers.Context(recorder=recorder))
+        return self.compute_loss(hidden, targets, layers.Context(recorder=recorder, sample=sample))
 
     def logits(self, tokens: Tensor, cache: dict | None = None) -> Tensor:
         """(b, l) to (b, l, vocab_size). To continue a sequence, pass the same `cache`, first {}."""
@@ -147,7 +147,7 @@ class Model(nn.Module):
     def compute_loss(self, hidden: Tensor, targets: Tensor, context: layers.Context = NO_CONTEXT) -> Tensor:
         """The cross-entropy. Pass any other term of the logits, such as a z-loss, to `add_loss`."""
         if self.use_fused_loss:  # equals the two lines below, without materializing all the logits
-            return linear_cross_entropy(hidden, self.head.weight, targets)
+            return linear_cross_entropy(hidden, self.head.weight, targets, context.sample)
         logits = upcast_to_float32(self.compute_logits(hidden))
         return F.cross_entropy(logits.flatten(0, -2), targets.flatten())
 

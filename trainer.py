@@ -28,11 +28,12 @@ from ops.verify import make_input, matches_definition
 from optim import Muon, Sophia, make_optimizers, set_lr
 
 MAX_CHUNK_LOGITS = 2**25  # at a time, where they are materialized
+MIN_SAMPLED_CLASSES = 4096
 GRAPH_WARMUP_STEPS = 2  # compilation and the optimizer's state must exist before the capture
 StepMetrics = dict[str, Tensor]  # name → a scalar on the device
 
 
-def train_step(model: Any, optimizers: list[Optimizer], config: Config, batch: Tensor) -> StepMetrics:
+def train_step(model: Any, optimizers: list[Optimizer], config: Config, batch: Tensor, *sample: Tensor) -> StepMetrics:
     """One update from this rank's sequences, (b, l + 1). Returns their share of each metric."""
     for optimizer in optimizers:
         optimizer.zero_grad()
@@ -43,7 +44,7 @@ def train_step(model: Any, optimizers: list[Optimizer], config: Config, batch: T
     for rows, weight in micro_batches:  # `weight` is the rows' fraction of the global batch
         recorder = Recorder()
         with parallel.maybe_no_sync(model, sync=rows is micro_batches[-1][0]):  # one all-reduce
-            loss = model(rows[:, :-1], rows[:, 1:], recorder)  # each target is the next token
+            loss = model(rows[:, :-1], rows[:, 1:], recorder, sample)  # each target is the next token
             objective = (loss + recorder.sum_losses()) * weight
             (objective * parallel.get_world_size()).backward()  # DDP averages; we need the sum
         for name, value in {"loss": loss.detach(), **recorder.summarize()}.items():
@@ -65,16 +66,32 @@ def run_steps(
 ) -> Iterator[StepMetrics]:
     """Yield each `train_step`'s result from `first_step` on. Nothing here waits for the GPU."""
     parallel_model = model if config.fsdp else parallel.wrap_ddp(model)
-    run_step: Callable[[Tensor], StepMetrics] = partial(train_step, parallel_model, optimizers, config)
+    run_step: Callable[..., StepMetrics] = partial(train_step, parallel_model, optimizers, config)
     if config.cuda_graph:
         run_step = capture_cuda_graph(run_step)
+    class_count = count_sampled_classes(model, config) if model.use_fused_loss else 0
+    if class_count:
+        class_weights = batches.estimate_class_weights(corpus, config, len(model.head.weight))
 
     for step in range(first_step, config.steps):
-        batch = parallel.shard_batch(batches.get_train_batch(corpus, config, step), config.device)
+        windows = batches.get_train_batch(corpus, config, step)
+        batch = parallel.shard_batch(windows, config.device)
+        sample = []
+        if class_count:  # from the global batch, so that its split changes no result
+            arrays = batches.sample_classes(class_weights, windows, class_count, [config.seed, step, 2])
+            sample = [parallel.to_device(x, config.device) for x in arrays]
         set_lr(optimizers, config, step)
         if isinstance(optimizers[0], Sophia) and step % Sophia.HESSIAN_INTERVAL == 0:
             optimizers[0].update_hessian(compute_sampled_label_gradients(model, config, batch, step))
-        yield run_step(batch)
+        yield run_step(batch, *sample)
+
+
+def count_sampled_classes(model: Model, config: Config) -> int:
+    """The size of training's sampled softmax, or 0 if it would not halve the head's FLOPs."""
+    # A larger sample is more accurate, so let the head cost a quarter of what the blocks cost.
+    weights_per_channel = sum(x.numel() for x in model.blocks.parameters()) // config.width
+    count = max(MIN_SAMPLED_CLASSES, weights_per_channel // 4, config.tokens_per_step // 4) // 1024 * 1024
+    return count if config.sampled_softmax and 2 * count <= len(model.head.weight) else 0
 
 
 def compute_val_loss(model: Model, config: Config, corpus: Corpus) -> float:
@@ -134,12 +151,12 @@ def verify_fused_loss(model: Model, device: str) -> bool:
     targets = torch.arange(-24, 8).view(2, 16) % vocab_size
     targets[1, -1] = IGNORE_INDEX
 
-    def compute_loss(hidden: Tensor, weight: nn.Parameter, use_fused_loss: bool) -> Tensor:
+    def compute_loss(hidden: Tensor, weight: nn.Parameter, use_fused_loss: bool, sample: tuple = ()) -> Tensor:
         model.head.weight = weight
         model.use_fused_loss = use_fused_loss
         totals = []
         for recorder in Recorder(), None:  # training, and validation
-            context = Context(recorder=recorder)
+            context = Context(recorder=recorder, sample=sample)
             loss = model.train(bool(recorder)).compute_loss(hidden, targets.to(hidden.device), context)
             extras = recorder.losses + recorder.metrics if recorder else []
             totals.append(loss + sum(1 + value for _, value in extras))  # a value of 0 counts too
@@ -155,6 +172,9 @@ def verify_fused_loss(model: Model, device: str) -> bool:
         unfused = partial(compute_loss, use_fused_loss=False)
         dtype = getattr(torch, model.config.dtype)
         is_match = matches_definition("the loss", fused, unfused, (hidden, weight), torch.device(device), dtype)
+        if is_match and model.config.sampled_softmax:  # a replaced `compute_loss` may ignore a sample
+            inputs = hidden, nn.Parameter(weight)
+            is_match = not fused(*inputs).equal(fused(*inputs, sample=(torch.arange(2), torch.zeros(2))))
     model.head.weight = head_weight
     model.use_fused_loss = was_fused
     model.train(was_training)
@@ -218,28 +238,28 @@ def sample_labels(model: Model, hidden: Tensor, uniforms: Tensor) -> Tensor:
     return torch.cat(labels).clamp(max=vocab_size - 1).view(uniforms.shape)
 
 
-def capture_cuda_graph(function: Callable[[Tensor], StepMetrics]) -> Callable[[Tensor], StepMetrics]:
+def capture_cuda_graph(function: Callable[..., StepMetrics]) -> Callable[..., StepMetrics]:
     """Record a step's kernels once and replay them, without running its Python again."""
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()
     call_count = 0
-    static_input = torch.empty(0)
+    static_inputs: list[Tensor] = []
     static_output: StepMetrics = {}
 
-    def call_graph(x: Tensor) -> StepMetrics:
-        nonlocal call_count, static_input, static_output
+    def call_graph(*inputs: Tensor) -> StepMetrics:
+        nonlocal call_count, static_inputs, static_output
         call_count += 1
         if call_count <= GRAPH_WARMUP_STEPS:
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):  # autograd binds each parameter to its first stream
-                output = function(x)
+                output = function(*inputs)
             torch.cuda.current_stream().wait_stream(stream)
             return {name: value.clone() for name, value in output.items()}
         if call_count == GRAPH_WARMUP_STEPS + 1:
-            static_input = torch.empty_like(x)
+            static_inputs = [torch.empty_like(x) for x in inputs]
             with torch.cuda.graph(graph, stream=stream):
-                static_output = function(static_input)
-        static_input.copy_(x)
+                static_output = function(*static_inputs)
+        torch._foreach_copy_(static_inputs, inputs)
         graph.replay()
         return {name: value.clone() for name, value in static_output.items()}
 

@@ -6,6 +6,7 @@ logits and is consumed in the forward pass, so the backward pass only scales the
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,19 +28,36 @@ def get_max_chunk_logits(device: torch.device, dtype: torch.dtype, vocab_size: i
     return min(2**27, max(2**21, 512 * vocab_size))  # that pass is free in float32: fit the cache
 
 
-def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, sample: Sequence[Tensor] = ()) -> Tensor:
     """The mean of cross_entropy(hidden @ weight.T, targets), with the matmuls in hidden's dtype.
 
     As in F.cross_entropy, a target of -100 is ignored, and any other that is not a row of `weight`
-    is an error.
+    is an error. With a `sample` from `batches.sample_classes`, each token's Σ exp(logits) is
+    estimated as  exp(its target's logit) + Σ over the other sampled classes of exp(logit + bias).
     """
     check_shapes(hidden, hidden.shape[:-1], targets=targets)
-    return LinearCrossEntropy.apply(hidden.flatten(0, -2), weight, targets.flatten(), torch.is_grad_enabled())
+    hidden = hidden.flatten(0, -2)
+    targets = targets.flatten()
+    if not sample:
+        return LinearCrossEntropy.apply(hidden, weight, targets, torch.is_grad_enabled(), None, None)
+
+    classes, bias = sample
+    is_ignored = targets == IGNORE_INDEX
+    rows = F.embedding(torch.cat([classes, targets.masked_fill(is_ignored, 0)]), weight)
+    class_rows, target_rows = rows.split([len(classes), len(targets)])
+    target_logits = (hidden * target_rows).sum(1).to(hidden.dtype)
+    # A target that was not sampled uses the last column, which is spare.
+    columns = torch.searchsorted(classes[:-1], targets.contiguous())
+    columns = torch.where(classes[columns] == targets, columns, len(classes) - 1)
+    columns = columns.masked_fill(is_ignored, IGNORE_INDEX)
+    return LinearCrossEntropy.apply(hidden, class_rows, columns, torch.is_grad_enabled(), bias, target_logits)
 
 
 class LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, needs_gradients: bool) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, needs_gradients: bool, bias: Any, target_logits: Any
+    ) -> Tensor:
         vocab_size = len(weight)
         is_ignored = targets == IGNORE_INDEX
         target_count = len(targets) - is_ignored.sum()
@@ -57,20 +75,27 @@ class LinearCrossEntropy(torch.autograd.Function):
             rows = slice(start, start + chunk_size)
             logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
             logits[:, vocab_size:] = -torch.inf
+            if bias is not None:
+                logits[:, :vocab_size].add_(bias).scatter_(1, targets[rows, None], target_logits[rows, None])
             # `logits` then holds their gradient.
             losses.append(cross_entropy_(logits, targets[rows], vocab_size))
+            if bias is not None:  # that part of the gradient belongs to `target_logits`
+                logits.scatter_(1, targets[rows, None], 0)
             if needs_gradients:
                 torch.mm(logits, weight, out=dhidden[rows])
                 dweight = accumulate_product(dweight, logits.T, hidden[rows])
+        token_losses = torch.cat(losses).masked_fill_(is_ignored, 0)
         if dweight is not None:
-            ctx.save_for_backward(dhidden.masked_fill_(is_ignored[:, None], 0), dweight[:vocab_size], target_count)
-        return torch.cat(losses).masked_fill_(is_ignored, 0).sum() / target_count
+            dhidden.masked_fill_(is_ignored[:, None], 0)
+            ctx.save_for_backward(dhidden, dweight[:vocab_size], token_losses, target_count)
+        return token_losses.sum() / target_count
 
     @staticmethod
-    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        dhidden, dweight, target_count = ctx.saved_tensors
+    def backward(ctx: Any, dloss: Tensor) -> tuple:
+        dhidden, dweight, token_losses, target_count = ctx.saved_tensors
         scale = dloss.view(1, 1) / target_count.clamp(min=1)  # 2-D, so it promotes to float32
-        return dhidden * scale, dweight * scale, None, None
+        dtarget_logits = torch.expm1(-token_losses) * scale[0] if ctx.needs_input_grad[5] else None
+        return dhidden * scale, dweight * scale, None, None, None, dtarget_logits
 
 
 def accumulate_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:

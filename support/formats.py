@@ -17,7 +17,9 @@ VERSION = "0.5.0"  # increment it with each release
 FORMAT = 4
 UNVERSIONED_FORMATS = {1: "0.1.0", 2: "0.2.0"}  # format → the release that wrote it
 # The settings that a record may lack, with the values that its release had under every recipe.
-MISSING_SETTINGS = dict(key_shift=False, value_embedding=False, bigram_rows=0, mimetic_init=False)
+MISSING_SETTINGS = dict(
+    key_shift=False, value_embedding=False, bigram_rows=0, mimetic_init=False, sampled_softmax=False
+)
 
 
 def read_record(path: Path) -> dict | None:

@@ -4,10 +4,11 @@ FLOPs are of the forward and backward pass, with a multiply-add as two. Norms an
 are not counted.
 """
 
+import io
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stderr
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -21,6 +22,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import data
 import layers
 import param
+import trainer
 from config import AUTO, Config
 from data.tokens import get_vocab_size
 from extra_layers import deltanet, gla, mamba2, mamba3, pythia
@@ -171,10 +173,23 @@ def count_block_flops(letter: str, config: Config, block_definition: tuple) -> f
             return measure_block_flops(letter, config, "cpu")
 
 
+@lru_cache(maxsize=256)
+def has_fused_loss(meta_model: Model, device: str = "meta") -> bool:
+    with redirect_stderr(io.StringIO()):  # the message is printed when the real model is built
+        return trainer.verify_fused_loss(meta_model, device)
+
+
+def count_sampled_classes(config: Config) -> int:
+    """0 if the run trains on the full softmax."""
+    model = build_meta_model(replace(config, steps=1, batch_size=1))
+    count = trainer.count_sampled_classes(model, config)
+    return count if count and has_fused_loss(model) else 0
+
+
 def count_token_flops(config: Config) -> int:
     """The backward pass costs twice the forward pass."""
     model = build_meta_model(replace(config, steps=1, batch_size=1))  # cached for any length
-    flops: float = 2 * model.head.weight.numel()
+    flops: float = 2 * config.width * (count_sampled_classes(config) or len(model.head.weight))
     for (letter, block_config), count in Counter(list_block_types(model.config)).items():
         flops += count * count_block_flops(letter, block_config, tuple(map(tuple, BLOCKS[letter])))
     return round(3 * flops)

@@ -4,10 +4,8 @@ The activations are measured: one block of each type runs forward, and the tenso
 counted.
 """
 
-import io
 import math
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stderr
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,9 +19,8 @@ from config import AUTO, Config, UserError
 from model import Model
 from ops.loss import get_max_chunk_logits
 from ops.rng import fork_rngs
-from trainer import verify_fused_loss
 from training import hardware
-from training.flops import build_meta_model, build_one_block_model, count_parameters, list_block_types
+from training.flops import build_meta_model, build_one_block_model, count_parameters, has_fused_loss, list_block_types
 
 GiB = 2**30
 MAX_CPU_ACTIVATION_BYTES = 3 * GiB // 4  # larger micro-batches are no faster on a CPU
@@ -93,9 +90,9 @@ def measure_sequence_bytes(config: Config, device: str = "meta") -> int:
     else:
         saved_bytes = sum(bytes_by_type[block_type] for block_type in block_types)
     model = build_meta_model(config)
-    with redirect_stderr(io.StringIO()):  # the message is printed when the real model is built
-        is_fused = verify_fused_loss(model, device)
-    loss_bytes = 0 if is_fused else UNFUSED_BYTES_PER_LOGIT * len(model.head.weight) * config.seq_len
+    loss_bytes = (
+        0 if has_fused_loss(model, device) else UNFUSED_BYTES_PER_LOGIT * len(model.head.weight) * config.seq_len
+    )
     # A block's backward pass takes as much as it saved.
     return saved_bytes + largest_block_bytes + loss_bytes
 

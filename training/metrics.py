@@ -23,7 +23,7 @@ from support.files import to_json, write_text
 from trainer import compute_val_loss
 from training import hardware
 from training.checkpoint import save_checkpoint
-from training.flops import count_step_flops, count_token_flops
+from training.flops import count_sampled_classes, count_step_flops, count_token_flops
 from training.run import Run
 from training.tracking import Tracker
 
@@ -52,6 +52,7 @@ class Metrics:
         self.branch_step = config.steps - get_cooldown_steps(config) if has_branch else None
         flops_per_flush = 10**14 if config.device == "cuda" else 5 * 10**9  # about 0.1 s
         self.flush_interval = max(1, min(10, flops_per_flush // count_step_flops(config)))
+        self.sampled_class_count = count_sampled_classes(config)
         self.progress_bar: tqdm | None = None
         gpu = hardware.identify_gpu() if config.device == "cuda" and config.dtype == "bfloat16" else None
         peak_flops = gpu and gpu.peak_flops * parallel.get_world_size()
@@ -115,6 +116,8 @@ class Metrics:
         for metrics in steps:
             step = len(self.log) + 1
             line = {"step": step} | {name: totals.pop(0) for name in metrics}
+            if self.sampled_class_count:  # marks `loss` as an estimate
+                line["sampled_classes"] = self.sampled_class_count
             line["lr"] = get_scheduled_lr(step - 1, self.config)
             line["tokens"] = step * self.config.tokens_per_step
             line["seconds"] = self.get_elapsed_seconds()
@@ -145,7 +148,8 @@ class Metrics:
             options: dict = dict(unit="step", disable=self.run.quiet, dynamic_ncols=True, mininterval=interval)
             self.progress_bar = tqdm(total=self.config.steps, initial=self.step, **options)
             self.exit_stack.callback(self.progress_bar.close)
-        status = f"loss {self.log[-1]['loss']:.3f}, {self.throughputs[-1]:,.0f} tokens/s"
+        loss_name = "estimated loss" if self.sampled_class_count else "loss"
+        status = f"{loss_name} {self.log[-1]['loss']:.3f}, {self.throughputs[-1]:,.0f} tokens/s"
         if "mfu" in self.log[-1]:
             status += f", MFU {self.log[-1]['mfu']:.0%}"
         self.progress_bar.set_postfix_str(status, refresh=False)

@@ -30,7 +30,7 @@ from support.directories import (
 )
 from support.files import get_cache_directory, read_json, write_json, write_text
 from training.checkpoint import read_checkpoint, remove_unused_shards
-from training.flops import build_meta_model, count_parameters, count_step_flops
+from training.flops import build_meta_model, count_parameters, count_sampled_classes, count_step_flops
 from training.hardware import describe_hardware
 from training.resolve import fill_derived_settings, resolve_config
 from training.tracking import Tracker
@@ -193,6 +193,10 @@ def describe_run(run: Run) -> list[str]:
     ]
     epochs = data.count_epochs_by_source(run.corpus, config)
     lines += [f"{x.name}: {x.weight:.1%} of the tokens, {epochs[x.name]:.2g} epochs" for x in run.corpus.components]
+    if class_count := count_sampled_classes(config):
+        lines.append(
+            f"training samples {class_count:,} classes per step, so `loss` is an estimate; `val_loss` is exact"
+        )
     if config.fsdp:
         lines.append("the weights, gradients and optimizer state are sharded over the processes")
     if config.device not in KERNEL_DEVICES:
