@@ -295,10 +295,10 @@ def fit_scaling_law(points: list[Point]) -> Law:
     weights = (compute / compute.max()) ** NOISE_EXPONENT
 
     def compute_errors(theta: np.ndarray) -> np.ndarray:
-        return weights * (compute_log_losses(theta, array, reference) - log_losses)
+        return weights * (log_losses - compute_log_losses(theta, array, reference))
 
-    def compute_residuals(theta: np.ndarray, noise: float) -> np.ndarray:
-        z = compute_errors(theta) / noise
+    def compute_residuals(theta: np.ndarray, noise: float, mask: np.ndarray) -> np.ndarray:
+        z = compute_errors(theta)[mask] / noise
         robust_z = z * np.sqrt(2 / (1 + np.sqrt(1 + z**2 / 2)))  # pseudo-Huber: linear in outliers
         return np.concatenate([robust_z, compute_prior_residuals(theta)])
 
@@ -306,15 +306,20 @@ def fit_scaling_law(points: list[Point]) -> Law:
     theta = np.array([0.6, -2.2, -2.2, math.log(0.5), math.log(0.5), math.log(0.6), *offsets])
     bounds = [0, -99, -99, -4, -4, -3] + [-9] * len(offsets), [1, 99, 99, 2, 2, 2] + [9] * len(offsets)
     noise = INITIAL_NOISE
+    # Undertrained runs would bend the law. So the tenth with the fewest tokens per parameter are
+    # left out at first, and each is admitted unless it lies far above the others' law.
+    tokens_per_parameter = array[:, 1] / array[:, 0]
+    mask = tokens_per_parameter >= np.quantile(tokens_per_parameter, 0.1, method="lower")
     for _ in range(4):  # alternate between the coefficients and the noise
-        fit = least_squares(compute_residuals, theta, bounds=bounds, args=(noise,))
+        fit = least_squares(compute_residuals, theta, bounds=bounds, args=(noise, mask))
         theta = fit.x
         fitted_noise = noise
-        degrees_of_freedom = max(0, len(points) - 2 - len(offsets))
-        squared_error = noise**2 * (fit.fun[: len(points)] ** 2).sum()
+        degrees_of_freedom = max(0, mask.sum() - 2 - len(offsets))
+        squared_error = noise**2 * (fit.fun[: mask.sum()] ** 2).sum()
         prior_weight = 2 / (1 + degrees_of_freedom)  # with few runs, small residuals prove little
         variance = (squared_error + prior_weight * INITIAL_NOISE**2) / (degrees_of_freedom + prior_weight)
         noise = max(MIN_NOISE, math.sqrt(variance))
+        mask = mask | (compute_errors(theta) < 3 * noise)
     return Law(theta, np.linalg.pinv(fit.jac.T @ fit.jac), fitted_noise, reference, points)
 
 

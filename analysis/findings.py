@@ -10,11 +10,12 @@ from analysis import compare, extrapolate, grouping, tables, trackers, transfer_
 from analysis.compare import Group
 from analysis.curves import Curve, Run, compute_mean_curves, find_optimum
 from analysis.extrapolate import Point, fit_scaling_law
-from analysis.tables import Row, Table
+from analysis.tables import Table
 from analysis.trackers import normalize_name
 from analysis.verdict import decide_verdict, summarize_runs
 from config import UserError
 
+MAX_TARGET_RATIO = 100_000
 NAMED_SIZES = "nano micro tiny mini small base medium large xl xxl".split()
 # A law spans runs that differ in these: they set the parameters and tokens, or are tuned with them.
 SIZE_SETTINGS = "width depth head_dim steps batch_size tokens_per_parameter".split()
@@ -47,7 +48,7 @@ def analyze_table(
             raise UserError(f"{flag} does not apply to --scaling-law: --target names the columns of sizes")
         target = sort_target(target)
         size_columns = list(target) or ["parameters", "tokens"]
-        table = read_table_with_optional_lr(path, text, [*size_columns, *required], lr)
+        table = read_law_table(path, text, size_columns, required, lr)
     else:
         axis = axis or next(iter(target), None)
         table, axis = read_table_with_axis(path, text, axis, [*target, lr or "lr", *required])
@@ -239,20 +240,47 @@ def sort_target(target: dict[str, float]) -> dict[str, float]:
     return dict(sorted(target.items(), key=lambda item: item[0] in token_names))
 
 
-def read_table_with_optional_lr(path: Path, text: str | None, required: list[str], lr: str | None) -> Table:
-    """A table without an LR column gets a constant one."""
-    table = trackers.read_table(path, required, text)
-    if lr or {"lr", *trackers.ALIASES["lr"]} & set(table.names):
-        return trackers.read_table(path, [*required, lr or "lr"], text)
-    return table._replace(rows=[Row(row.line, row.cells | {"lr": "1"}) for row in table.rows])
+def read_law_table(path: Path, text: str | None, sizes: list[str], required: list[str], lr: str | None) -> Table:
+    """`sizes` names the columns of parameters and tokens. FLOPs can replace the tokens, and an LR is optional."""
+    try:
+        table = trackers.read_table(path, [*sizes, *required], text)
+    except UserError as tokens_error:
+        try:
+            table = trackers.read_table(path, [sizes[0], "flops", *required], text)
+        except UserError:
+            raise tokens_error from None
+        table = trackers.drop_unconfigured_trials(table, [sizes[0], "flops"])
+        tokens = [f"{flops / 6 / max(1, n):.0f}" for n, flops in read_size_tuples(table, [sizes[0], "flops"])]
+        table = table.set_column(sizes[1], tokens)
+        table.notes.append("the tokens are taken to be FLOPs / (6 × parameters)")
+
+    if trackers.is_native_sweep(table) and sizes[0] in ("parameters", "params"):
+        if table.has_columns("model_size") and all(table.get_column("model_size")):
+            table = table.set_column(sizes[0], table.get_column("model_size"))
+            table.notes.append("the parameters are the column model_size, which excludes the lookup tables")
+        else:
+            table.notes.append("some runs have no model_size, so the parameters include the lookup tables")
+    lr_names = [normalize_name(lr)] if lr else ["lr", *trackers.ALIASES["lr"]]
+    lr_columns = [table.get_column(name) for name in lr_names if table.has_columns(name)]
+    if lr and not lr_columns:
+        raise UserError(f"--lr {lr}: {path} has no such column")
+    return table.set_column(lr_names[0], next(filter(any, lr_columns), ["1"] * len(table.rows)))
 
 
 def build_law_groups(
     table: Table, runs: list[Run], reserved: list[str], group: list[str] | None, loss: str, target: dict
 ) -> list[Group]:
     """--scaling-law: fit each experiment's loss against its parameters and tokens."""
+    for index, (name, size) in enumerate(target.items()):
+        nearest = min((run.size[index] for run in runs), key=lambda x: abs(x - size))
+        if not nearest / MAX_TARGET_RATIO < size < nearest * MAX_TARGET_RATIO:
+            raise UserError(
+                f"--target {name}={size:g} is over {MAX_TARGET_RATIO:,} times from the table's nearest, {nearest:g}. "
+                "If the table is in millions or billions, say so in its heading, as in Params (M)"
+            )
     if group is None:
         columns = grouping.Columns(table, runs, [*reserved, *SIZE_SETTINGS])
+        columns.candidates = [x for x in columns.candidates if not columns.is_size_label(x)]
         group = grouping.select_columns(columns, columns.list_settings())
 
     groups = []

@@ -105,6 +105,14 @@ class Columns:
         keys = [key if include_size else key[1:] for key in self.get_curve_keys(names)]
         return len(set(zip(keys, self.values[name], strict=True))) == len(set(keys))
 
+    def is_size_label(self, name: str) -> bool:
+        """For sizes of (parameters, tokens): whether it names the former, or is a function of both."""
+        parameter_counts = [run.size[0] for run in self.runs]
+        pairs = set(zip(self.values[name], parameter_counts, strict=True))
+        if len(pairs) == self.count_values(name) == len(set(parameter_counts)):
+            return True
+        return name not in KNOWN_SETTINGS and self.is_numeric(name) and self.is_determined_by(name, [])
+
     def is_sampled(self, name: str) -> bool:
         """Whether the setting was drawn at random: it has many values, and none is a baseline."""
         counts = Counter(self.values[name])

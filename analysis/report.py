@@ -7,6 +7,7 @@ from analysis.compare import Group
 from support.formatting import Table, escape_markdown, format_count, format_number, format_table
 
 TITLE = "# Learning-rate transfer"
+LAW_TITLE = "# Scaling law of the loss"
 TARGET_LR_FORMAT = "best LR at the target: {lr:.3g} (from {low:.2g} to {high:.2g})"
 METRICS = {"E": "E", "kappa": "κ", "R": "R(∞)"}
 OVERVIEW_CAPTION = (

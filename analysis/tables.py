@@ -43,6 +43,11 @@ class Table(NamedTuple):
     def has_columns(self, *names: str) -> bool:
         return all(name in self.rows[0].cells for name in names)
 
+    def set_column(self, name: str, cells: list[str]) -> "Table":
+        return self._replace(
+            rows=[Row(x.line, x.cells | {name: cell}) for x, cell in zip(self.rows, cells, strict=True)]
+        )
+
     def filter_rows(self, mask: list[bool]) -> "Table":
         return self._replace(rows=list(itertools.compress(self.rows, mask)))
 
@@ -133,7 +138,7 @@ def parse_numbers(table: Table, name: str, is_integer: bool = False, hint: str =
 def parse_quantity(text: str) -> float | None:
     """Parse a size such as 130m, 1.2B, pythia-70m, 4,096 or 2e10. None if `text` is not one."""
     normalized = text.strip().lower()
-    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", normalized):
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+[kmbt]?", normalized):
         normalized = normalized.replace(",", "")
     normalized = re.sub(r"^[a-z].*[-_ ](?=[\d.]+[kmbt]$)", "", normalized)
     match = re.fullmatch(rf"(?P<number>{NUMBER})\s*(?P<unit>[kmbgt]?)", normalized)

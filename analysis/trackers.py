@@ -23,6 +23,7 @@ ALIASES = {
     "seed": "random_seed trainer.seed train.seed rng_seed".split(),
     "params": ["parameters"],
     "parameters": "params n_params num_params num_parameters model_size n".split(),
+    "flops": "compute total_flops training_flops train_flops c".split(),
     "tokens": "n_tokens num_tokens train_tokens training_tokens total_tokens d".split(),
 }
 # Optuna writes params_, MLflow params. and metrics., Ray Tune config/, and W&B config and summary.
@@ -32,7 +33,7 @@ COLUMN_PREFIX = re.compile(rf"^({SETTING_PREFIX.pattern}|{METRIC_PREFIX.pattern}
 
 KNOWN_SETTINGS = {*SETTINGS, "val_split", "dataset", "model", "bs", "wd"}
 METRIC_NAME = re.compile(
-    r".*(loss|ppl|perplexity|accuracy|time|_logged|seconds|_per_s).*|bits_per_byte|parameters|flops|epochs"
+    r".*(loss|ppl|perplexity|accuracy|time|_logged|seconds|_per_s).*|bits_per_byte|parameters|model_size|flops|epochs"
 )
 METADATA_NAME = re.compile(
     r"datetime.*|_.*|.*_id|seed|status|run|name|id|number|notes?|tags|user|created|updated|sweep|duration|date|hostname"
@@ -49,12 +50,13 @@ MIN_PROGRESS = 0.95  # a run below this fraction of its peers' step count stoppe
 FINISHED_STATE = re.compile(
     r"(trialstate\.)?(done|finished|completed?|succe(ss|ssful|eded)|ok|terminated|true)", re.IGNORECASE
 )
+HEADING_UNIT = re.compile(r"\s*[(\[]([kmbt])(?:(?<=[mb])illions?)?[)\]]$", re.IGNORECASE)  # as in Params (M)
 MISSING_VALUES = ("", "-", "none", "null", "n/a", "na", "#n/a")
 
 
 def normalize_name(heading: str) -> str:
     """`Learning Rate`, `params.learning_rate` and `config/learning-rate` give `learning_rate`."""
-    return re.sub(r"[\s/-]+", "_", COLUMN_PREFIX.sub("", heading.strip().lower()))
+    return re.sub(r"[\s/-]+", "_", COLUMN_PREFIX.sub("", HEADING_UNIT.sub("", heading.strip().lower())))
 
 
 def read_table(path: Path, required: list[str], text: str | None = None) -> Table:
@@ -68,7 +70,7 @@ def read_table(path: Path, required: list[str], text: str | None = None) -> Tabl
     if not is_header(header):
         raise UserError(
             f"{path} has no header with the columns {', '.join(required_names)} (found {', '.join(header[:60])}): "
-            "select other columns with --axis, --lr and --loss"
+            "rename them, or select others with --loss, --lr, and --axis or --target"
         )
     names = resolve_names(header, required_names)
     records = tables.select_data_records(path, records, len(header), [names.index(name) for name in required_names])
@@ -81,7 +83,10 @@ def read_table(path: Path, required: list[str], text: str | None = None) -> Tabl
             raise UserError(f"{path} has two columns named {heading}, with different values")
         if has_conflict or normalize_name(heading) != name:
             notes.append(f"{name} is read from the column {heading}")
-    rows = [Row(line, {name: cells[i] for name, i in indices.items()}) for line, cells in records]
+    units = [match[1] if (match := HEADING_UNIT.search(heading)) else "" for heading in header]
+    rows = [
+        Row(line, {name: cells[i] and cells[i] + units[i] for name, i in indices.items()}) for line, cells in records
+    ]
     declared = {name for name, index in indices.items() if SETTING_PREFIX.match(header[index])}
     metrics = {name for name, index in indices.items() if METRIC_PREFIX.match(header[index])}
     return Table(path, rows, declared, metrics, notes)
@@ -174,7 +179,7 @@ def find_short_runs(table: Table, counter: str, size_columns: list[str]) -> list
     for key, count in zip(keys, counts, strict=True):
         max_counts[key] = max(max_counts[key], count or 0)
     thresholds = [MIN_PROGRESS * max_counts[key] for key in keys]
-    return [x is not None and x < limit for x, limit in zip(counts, thresholds, strict=True)]
+    return [x is not None and 0 <= x < limit for x, limit in zip(counts, thresholds, strict=True)]  # -1 is unset
 
 
 def is_counter_name(table: Table, name: str) -> bool:

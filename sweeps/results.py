@@ -15,7 +15,7 @@ from typing import Any
 from analysis import findings
 from analysis.compare import Group
 from analysis.curves import find_optimum
-from analysis.report import TITLE, format_markdown, format_scaling_laws, format_text
+from analysis.report import LAW_TITLE, TITLE, format_markdown, format_scaling_laws, format_text
 from analysis.tables import format_csv
 from config import (
     EXECUTION_SETTINGS,
@@ -29,9 +29,10 @@ from config import (
 )
 from support import formats
 from support.files import hold_lock, read_json, to_json, write_text
+from support.formatting import escape_markdown
 
 # The columns of results.csv after the settings → their keys in result.json.
-RESULT_NAMES = "val_loss bits_per_byte status epochs parameters tokens flops seconds".split()
+RESULT_NAMES = "val_loss bits_per_byte status epochs parameters model_size tokens flops seconds".split()
 RESULT_KEYS = {"loss": "train_loss"} | {name: name for name in RESULT_NAMES}
 Entry = dict[str, dict]  # a run's "config", and its "result" if it has ended or failed
 REPORTED_SETTINGS = "arch depth steps batch_size seq_len data tokenizer recipe scheme optimizer schedule dtype".split()
@@ -213,22 +214,25 @@ def write_report(groups: list[Group], path: Path, output_directory: Path) -> Non
         write_text(output_directory / "report.md", format_markdown(groups, describe_source(path), figure_names))
 
 
-def write_isoflop_figure(groups: list[Group], output_directory: Path) -> str:
+def write_law_report(groups: list[Group], path: Path, output_directory: Path) -> None:
     from analysis import plots
 
     panels = {group.title: group.scaling_law for group in groups if group.scaling_law}
-    if not panels:
-        return "no figure, because no group has a law"
+    paragraphs = [LAW_TITLE, *map(escape_markdown, describe_source(path))]
+    paragraphs.append("\n".join(f"    {line}" for line in format_scaling_laws(groups).splitlines()))
     with hold_lock(output_directory / ".lock"):
-        plots.plot_isoflop(output_directory / "isoflop.png", panels)
-    return f"figure: {output_directory / 'isoflop.png'}"
+        if panels:
+            plots.plot_isoflop(output_directory / "isoflop.png", panels)
+            paragraphs.append("![The runs and the law, along lines of equal compute](isoflop.png)")
+        write_text(output_directory / "report.md", "\n\n".join(paragraphs) + "\n")
 
 
 def run_analysis(path: Path, out: Path | None = None, as_json: bool = False, **options: Any) -> list[Group]:
     """Print the analysis. The report goes to `out`, or without `as_json` into `path`."""
     output_directory = out or (path if path.is_dir() and not as_json else None)
     report_path = (output_directory or path) / "report.md"
-    if output_directory and report_path.exists() and not report_path.read_bytes().startswith(TITLE.encode()):
+    titles = TITLE.encode(), LAW_TITLE.encode()
+    if output_directory and report_path.exists() and not report_path.read_bytes().startswith(titles):
         raise UserError(f"{report_path} was not written by analyze.py: move it, or choose another --out")
     groups = analyse(path, **options)
     has_law = options.get("scaling_law")
@@ -236,12 +240,8 @@ def run_analysis(path: Path, out: Path | None = None, as_json: bool = False, **o
     print(to_json([group.summary for group in groups], indent=1) if as_json else text)
     if output_directory:
         try:
-            message = f"report and figures: {report_path}"
-            if has_law:
-                message = write_isoflop_figure(groups, output_directory)
-            else:
-                write_report(groups, path, output_directory)
-            print(f"\n{message}", file=sys.stderr if as_json else sys.stdout)
+            (write_law_report if has_law else write_report)(groups, path, output_directory)
+            print(f"\nreport and figures: {report_path}", file=sys.stderr if as_json else sys.stdout)
         except OSError as error:
             if out:
                 raise

@@ -105,7 +105,7 @@ def test_law_recovers_known_coefficients_from_a_table_without_lrs(tmp_path):
     for name, expected in {"E": 1.69, "A": 406.4, "B": 410.7, "alpha": 0.34, "beta": 0.28, "gamma": 1}.items():
         assert law[name]["low"] < expected < law[name]["high"], name
     assert summary["target"]["loss"]["predicted"] == pytest.approx(compute_chinchilla_loss(**TARGET), rel=0.002)
-    assert (tmp_path / "isoflop.png").exists()
+    assert (tmp_path / "isoflop.png").exists() and "loss at the target" in (tmp_path / "report.md").read_text("utf-8")
 
 
 def test_law_interval_covers_the_true_loss_on_noisy_tables(tmp_path):
@@ -115,8 +115,57 @@ def test_law_interval_covers_the_true_loss_on_noisy_tables(tmp_path):
     assert max(x["high"] / x["low"] for x in losses) < 1.15
 
 
+def test_law_resists_a_few_undertrained_runs(tmp_path):
+    rng = np.random.default_rng(1)
+    sizes = [(n, ratio * n) for n in np.geomspace(3e7, 5e8, 6) for ratio in np.geomspace(2, 200, 10)]
+    rows = [dict(params=n, tokens=d, loss=compute_chinchilla_loss(n, d) * rng.normal(1, 0.004)) for n, d in sizes]
+    for n, excess in (2e9, 1.08), (3e9, 1.15), (5e9, 1.3):
+        rows.append(dict(params=n, tokens=n / 4, loss=excess * compute_chinchilla_loss(n, n / 4)))
+    (tmp_path / "a.csv").write_text(format_csv(rows))
+    (group,) = analyse(tmp_path / "a.csv", scaling_law=True, target={"parameters": 4e9, "tokens": 8e10})
+    assert group.summary["target"]["loss"]["predicted"] == pytest.approx(compute_chinchilla_loss(4e9, 8e10), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "format_row",
+    [
+        lambda n, d: {"params": n, "tokens": d, "lr": ""},
+        lambda n, d: {"params": n, "tokens": d, "max_iter": -1, "last_step": -1},
+        lambda n, d: {"model": f"lm-{n / 1e6:.0f}m", "params": n, "tokens": d},
+        lambda n, d: {"Params (M)": n / 1e6, "Tokens [millions]": f"{d / 1e6:,.0f}"},
+        lambda n, d: {"N": n, "D": d, "D/N": round(d / n)},
+        lambda n, d: {"params": n, "FLOPs": 6 * n * d},
+    ],
+)
+def test_law_reads_tables_as_people_save_them(tmp_path, format_row):
+    sizes = [(n, ratio * n) for n in (1e7, 3e7, 1e8, 3e8) for ratio in (5, 20, 80)]
+    rows = [format_row(n, d) | {"loss": compute_chinchilla_loss(n, d)} for n, d in sizes]
+    (tmp_path / "a.csv").write_text(format_csv(rows))
+    (group,) = analyse(tmp_path / "a.csv", scaling_law=True, target=TARGET)
+    assert group.summary["target"]["loss"]["predicted"] == pytest.approx(compute_chinchilla_loss(**TARGET), rel=0.003)
+
+
+def test_law_refuses_a_target_in_other_units(tmp_path):
+    rows = [dict(params=n, tokens=d, loss=2 + 1 / n + 1 / d) for n in (10, 30, 90) for d in (1, 5)]
+    (tmp_path / "a.csv").write_text(format_csv(rows))
+    with pytest.raises(UserError, match=r"parameters=1e\+09 .* nearest, 90.*Params \(M\)"):
+        analyse(tmp_path / "a.csv", scaling_law=True, target=TARGET)
+
+
+def test_law_of_a_sweep_excludes_the_lookup_tables(tmp_path):
+    sizes = [(n, d) for n in (1e7, 3e7, 1e8, 3e8) for d in (2e8, 1e9, 5e9)]
+    rows = [
+        dict(lr=1, loss=9, val_loss=compute_chinchilla_loss(n, d), status="done", epochs=1, run="a", tokens=d)
+        | dict(parameters=n + 3e8, model_size=n)
+        for n, d in sizes
+    ]
+    (tmp_path / "a.csv").write_text(format_csv(rows))
+    (group,) = analyse(tmp_path / "a.csv", scaling_law=True, target=TARGET)
+    assert group.summary["target"]["loss"]["predicted"] == pytest.approx(compute_chinchilla_loss(**TARGET), rel=0.003)
+
+
 def test_law_is_refused_for_one_token_count(tmp_path):
-    (tmp_path / "a.csv").write_text("parameters,tokens,loss\n1,9,5\n2,9,4\n4,9,3.5\n8,9,3.2\n")
+    (tmp_path / "a.csv").write_text("parameters,tokens,loss\n1m,9b,5\n2m,9b,4\n4m,9b,3.5\n8m,9b,3.2\n")
     (group,) = analyse(tmp_path / "a.csv", scaling_law=True, target=TARGET)
     assert group.summary["scaling_law"] is group.summary["target"] is None
     assert "the same tokens" in group.summary["notes"][-1]

@@ -181,14 +181,14 @@ def has_fused_loss(meta_model: Model, device: str = "meta") -> bool:
 
 def count_sampled_classes(config: Config) -> int:
     """0 if the run trains on the full softmax."""
-    model = build_meta_model(replace(config, steps=1, batch_size=1))
+    model = build_meta_model(replace(config, steps=1, batch_size=1, dtype="float32"))
     count = trainer.count_sampled_classes(model, config)
     return count if count and has_fused_loss(model) else 0
 
 
 def count_token_flops(config: Config) -> int:
     """The backward pass costs twice the forward pass."""
-    model = build_meta_model(replace(config, steps=1, batch_size=1))  # cached for any length
+    model = build_meta_model(replace(config, steps=1, batch_size=1, dtype="float32"))  # cached for any length
     flops: float = 2 * config.width * (count_sampled_classes(config) or len(model.head.weight))
     for (letter, block_config), count in Counter(list_block_types(model.config)).items():
         flops += count * count_block_flops(letter, block_config, tuple(map(tuple, BLOCKS[letter])))
