@@ -138,7 +138,7 @@ def build_sampling_rows(config: Config) -> Rows:
     config = replace(config, arch="M", dtype="float32", compile=False)
 
     def set_up_nanohybrid(prompt_length: int) -> Workload:
-        tokens = generate(start_training(config)[0].eval(), [0] * prompt_length)
+        tokens = generate(start_training(config)[0].eval(), [[0] * prompt_length])
         return lambda: list(itertools.islice(tokens, 100))
 
     def set_up_transformers() -> Workload:
@@ -159,7 +159,7 @@ def build_generation_rows(config: Config) -> Rows:
     model = start_training(config)[0].eval().requires_grad_(False)
 
     def set_up_nanohybrid() -> Workload:
-        return lambda: list(itertools.islice(generate(model, PROMPT), TOKEN_COUNT))
+        return lambda: list(itertools.islice(generate(model, [PROMPT]), TOKEN_COUNT))
 
     def set_up_exported() -> Workload:
         from transformers import AutoModelForCausalLM
@@ -168,7 +168,7 @@ def build_generation_rows(config: Config) -> Rows:
 
         with tempfile.TemporaryDirectory() as directory:
             write_model(start_training(replace(config, device="cpu"))[0].eval(), Path(directory))
-            exported = AutoModelForCausalLM.from_pretrained(directory, trust_remote_code=False).to(config.device)
+            exported = AutoModelForCausalLM.from_pretrained(directory, trust_remote_code=True).to(config.device)
         prompt = torch.tensor([PROMPT], device=config.device)
         # With no EOS token, `generate` never stops early.
         options = dict(do_sample=True, top_k=0, eos_token_id=None, max_new_tokens=TOKEN_COUNT)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from support.files import get_cache_directory, hash_repr, hold_lock, write_text
 # Hard-coded so that --dry-run works offline. GPT-NeoX's size is padded, as in Pythia.
 VOCAB_SIZES = {"bytes": 256, "gpt2-4k": 4096, "gpt2": 50257, "cl100k_base": 100277, "gpt-neox": 50304}
 NEOX_REPOSITORY = "EleutherAI/pythia-70m"
+TEMPLATE_NAME = "chat_template.jinja"
 # In order of priority.
 END_OF_TEXT_PATTERNS = (r".*end.?of.?(text|sentence).*", r"</s>", r"\W*eo[st]\W*", r"\[SEP\]")
 ROUND_TRIP_TEXT = "Mixed  case, naïve 你好 🙂\n\n\tend."
@@ -132,6 +134,30 @@ def read_tokenizer_json(name: str) -> str:
     if not path.is_file():
         raise UserError(f"--tokenizer {name}: {path} does not exist")
     return path.read_text(encoding="utf-8-sig", errors="replace")
+
+
+def read_chat_template(name: str) -> str:
+    """The template that transformers stores beside the tokenizer.json of `name`, or ""."""
+    path = Path(name).expanduser()
+    if not is_custom(name) or (path.is_file() and path.name != "tokenizer.json"):
+        return ""
+    directory = path.parent if path.is_file() else path
+    if not path.exists():
+        import huggingface_hub
+
+        try:
+            directory = Path(
+                huggingface_hub.snapshot_download(name, allow_patterns=[TEMPLATE_NAME, "tokenizer_config.json"])
+            )
+        except OSError:  # training must work offline, from the cached vocabulary
+            print(f"--tokenizer {name}: cannot reach the hub, so an export will have no chat template", file=sys.stderr)
+    if (directory / TEMPLATE_NAME).exists():
+        return (directory / TEMPLATE_NAME).read_text(encoding="utf-8-sig")
+    config_path = directory / "tokenizer_config.json"
+    template = json.loads(config_path.read_bytes()).get("chat_template") if config_path.exists() else None
+    if isinstance(template, list):  # named templates
+        template = {x["name"]: x["template"] for x in template}.get("default")
+    return template or ""
 
 
 def download_tokenizer_json(repository: str) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,13 +18,9 @@ from model import Model
 
 
 class Backbone(Model):
-    """`run_*` take ids (b, l) or embeddings (b, l, d), and return (b, l, state_count, d).
-
-    `state_count` is 1 for the last hidden state alone, or depth + 1 to include each block's input.
-    """
-
-    def __init__(self, config: Config, vocab_size: int):
+    def __init__(self, config: Config, vocab_size: int, has_linear_head: bool):
         super().__init__(config, vocab_size)
+        self.has_linear_head = has_linear_head
         self.gradient_checkpointing = False  # transformers sets this
         # from_pretrained leaves a non-persistent buffer uninitialized, so make all persistent.
         for module in self.modules():
@@ -47,16 +44,25 @@ class Backbone(Model):
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
+        calls_compute_logits: bool = False,
         **unused_kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        inputs = input_ids if inputs_embeds is None else inputs_embeds
-        if inputs is None or (input_ids is not None and inputs_embeds is not None):
-            raise ValueError("pass exactly one of input_ids and inputs_embeds")
+        if not self.has_linear_head and not calls_compute_logits:
+            raise ValueError(
+                "this model's compute_logits was edited, so its logits are not hidden @ head.weight.T, as TRL's "
+                "trainers assume: use transformers.Trainer, or call the whole model with output_hidden_states=True"
+            )
+        if input_ids is None:
+            if inputs_embeds is None or self.value_embedding is not None or self.bigram_embedding is not None:
+                raise ValueError("pass input_ids: beside inputs_embeds, the value and bigram embeddings need them too")
+            input_ids = inputs_embeds.new_zeros(inputs_embeds.shape[:2], dtype=torch.long)
+        if inputs_embeds is not None and inputs_embeds.shape[:2] != input_ids.shape:
+            raise ValueError(f"inputs_embeds is {tuple(inputs_embeds.shape)}, and input_ids {tuple(input_ids.shape)}")
         mask = None
         if attention_mask is not None:
             if attention_mask.ndim != 2:
                 raise ValueError(f"attention_mask has shape {tuple(attention_mask.shape)}; expected (batch, length)")
-            mask = attention_mask[:, -inputs.shape[1] :].bool()
+            mask = attention_mask[:, -input_ids.shape[1] :].bool()
             mask = None if mask.all() else mask
 
         is_checkpointing = self.gradient_checkpointing and self.training
@@ -66,73 +72,64 @@ class Backbone(Model):
         if recompute != self.config.recompute:
             self.config = replace(self.config, recompute=recompute)
 
-        state_count = len(self.blocks) + 1 if output_hidden_states else 1
+        def run_tokens(index: Tensor, layer_states: dict | None = None) -> Tensor:
+            tokens = input_ids.flatten()[index]
+            hidden_states = []
+            with ExitStack() as hooks:
+                for block in self.blocks if output_hidden_states else ():
+                    hooks.enter_context(block.register_forward_pre_hook(lambda _, args: hidden_states.append(args[0])))
+                if inputs_embeds is None:
+                    hidden_states.append(self.compute_hidden(tokens, layer_states))
+                else:
+                    hidden_states.append(self.run_blocks(inputs_embeds.flatten(0, 1)[index], tokens, layer_states))
+            return torch.stack(hidden_states, 2)
+
+        index = torch.arange(input_ids.numel(), device=input_ids.device).view(input_ids.shape)
         if cache is None:
-            states = self.run_without_cache(inputs, state_count, mask, position_ids).unbind(2)
+            states = run_without_cache(run_tokens, index, mask, position_ids).unbind(2)
         else:
-            states = self.run_with_cache(inputs, state_count, mask, get_cache_layer(cache)).unbind(2)
+            states = run_with_cache(run_tokens, index, mask, get_cache_layer(cache)).unbind(2)
         return BaseModelOutputWithPast(states[-1], cache, states if output_hidden_states else None)
 
-    def run_without_cache(
-        self, inputs: Tensor, state_count: int, mask: Tensor | None, position_ids: Tensor | None
-    ) -> Tensor:
-        """Move each sequence to the start of its own row. By causality, right padding is inert."""
-        if mask is None and position_ids is None:
-            return self.run_batch(inputs, state_count)
-        if mask is None:
-            mask = inputs.new_ones(inputs.shape[:2], dtype=torch.bool)
-        is_first_token = mask.cumsum(1) == 1
-        if position_ids is not None:  # in a packed row, each sequence starts at position 0
-            is_first_token |= position_ids == 0
-        lengths = torch.bincount(is_first_token[mask].cumsum(0) - 1)
-        aligned_mask = torch.arange(int(lengths.max()), device=mask.device) < lengths[:, None]
 
-        aligned_inputs = inputs.new_zeros(*aligned_mask.shape, *inputs.shape[2:])
-        aligned_inputs[aligned_mask] = inputs[mask]
-        aligned_states = self.run_batch(aligned_inputs, state_count)
-        states = aligned_states.new_zeros(*mask.shape, *aligned_states.shape[2:])
-        states[mask] = aligned_states[aligned_mask]
-        return states
+def run_without_cache(run_tokens: Callable, index: Tensor, mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
+    """Move each sequence to the start of its own row. By causality, right padding is inert.
 
-    def run_with_cache(
-        self, inputs: Tensor, state_count: int, mask: Tensor | None, cache: "GroupedCacheLayer"
-    ) -> Tensor:
-        """Run each group of rows as one batch, without its padding."""
-        batch_size, length = inputs.shape[:2]
-        cache.advance(batch_size, length, mask)
-        if mask is None and len(cache.groups) == 1:
-            return self.run_batch(inputs, state_count, cache.groups[0].states)
+    `index` numbers the input's tokens, (b, l). `run_tokens` maps any rows of those numbers to their
+    hidden states, (b, l, states, d).
+    """
+    if mask is None and position_ids is None:
+        return run_tokens(index)
+    if mask is None:
+        mask = torch.ones_like(index, dtype=torch.bool)
+    is_first_token = mask.cumsum(1) == 1
+    if position_ids is not None:  # in a packed row, each sequence starts at position 0
+        is_first_token |= position_ids == 0
+    lengths = torch.bincount(is_first_token[mask].cumsum(0) - 1)
+    aligned_mask = torch.arange(int(lengths.max()), device=mask.device) < lengths[:, None]
 
-        states = next(self.parameters()).new_zeros(batch_size, length, state_count, self.config.width)
-        for group in cache.groups:
-            columns = torch.arange(length, device=inputs.device)
-            if mask is not None:
-                columns = columns[mask[group.rows[0]]]
-            if len(columns):
-                index = torch.tensor(group.rows, device=inputs.device)[:, None], columns
-                states[index] = self.run_batch(inputs[index], state_count, group.states).to(states.dtype)
-        return states
+    aligned_states = run_tokens(index.new_zeros(aligned_mask.shape).masked_scatter(aligned_mask, index[mask]))
+    states = aligned_states.new_zeros(*mask.shape, *aligned_states.shape[2:])
+    states[mask] = aligned_states[aligned_mask]
+    return states
 
-    def run_on_embeddings(self, embeddings: Tensor, cache: dict | None) -> Tensor:
-        """The value and bigram embeddings need ids, so each embedding gets the nearest token's."""
-        tokens = embeddings.new_zeros(embeddings.shape[:2], dtype=torch.long)
-        if self.value_embedding is not None or self.bigram_embedding is not None:
-            with torch.no_grad(), torch.autocast(embeddings.device.type, enabled=False):
-                table = self.embedding.weight.float()
-                chunks = embeddings.float().flatten(0, 1).split(256)
-                tokens = torch.cat([torch.cdist(chunk, table).argmin(1) for chunk in chunks]).view_as(tokens)
-        return self.run_blocks(embeddings, tokens, cache)
 
-    def run_batch(self, inputs: Tensor, state_count: int, cache: dict | None = None) -> Tensor:
-        run_model = self.run_on_embeddings if inputs.is_floating_point() else self.compute_hidden
-        if state_count == 1:
-            return run_model(inputs, cache)[:, :, None]
-        block_inputs = []
-        with ExitStack() as hooks:
-            for block in self.blocks:
-                hooks.enter_context(block.register_forward_pre_hook(lambda _, args: block_inputs.append(args[0])))
-            last_hidden_state = run_model(inputs, cache)
-        return torch.stack([*block_inputs, last_hidden_state], 2)
+def run_with_cache(run_tokens: Callable, index: Tensor, mask: Tensor | None, cache: "GroupedCacheLayer") -> Tensor:
+    """Run each group of rows as one batch, without its padding."""
+    cache.advance(len(index), index.shape[1], mask)
+    if mask is None and len(cache.groups) == 1:
+        return run_tokens(index, cache.groups[0].states)
+
+    group_indices = [index[x.rows] if mask is None else index[x.rows][:, mask[x.rows[0]]] for x in cache.groups]
+    outputs = [
+        (x, run_tokens(x, group.states)) for x, group in zip(group_indices, cache.groups, strict=True) if x.numel()
+    ]
+    if not outputs:
+        raise ValueError("attention_mask masks every new token")
+    states = outputs[0][1].new_zeros(index.numel(), *outputs[0][1].shape[2:])
+    for group_index, group_states in outputs:
+        states[group_index] = group_states
+    return states.unflatten(0, index.shape)
 
 
 class LayerStates(dict):

@@ -10,6 +10,7 @@ from typing import Any
 
 import tokenizers
 import torch
+import torch.nn.functional as F
 from safetensors.torch import save_file
 from tokenizers import decoders, models, pre_tokenizers
 from torch import Tensor
@@ -22,7 +23,7 @@ from data.sources import is_local, list_source_names
 from data.tokens import get_tokenizer, is_custom
 from interop import hf_conversion
 from interop.hf_conversion import FULL_ATTENTION_FAMILIES
-from interop.wrapper import NanohybridConfig, NanohybridForCausalLM, compute_reference
+from interop.wrapper import NanohybridConfig, NanohybridForCausalLM
 from model import Model, get_block_letters
 from ops.rng import fork_rngs, seed_rngs
 from support.formatting import escape_markdown
@@ -53,6 +54,7 @@ print(generate("The", max_new_tokens=20)[0]["generated_text"])
 {metadata}
 """
 EOS_TOKEN = "<|endoftext|>"
+MISMATCH_HINT = "An export has the source files, parameters and buffers, but no patch or other state in memory"
 
 
 class MismatchError(UserError):
@@ -93,15 +95,19 @@ def write_wrapper_model(model: Model, directory: Path) -> Any:
     config = NanohybridConfig(
         settings=get_settings(remove_local_paths(model.config)),
         supports_cache=find_inconsistent_cache(model) is None,
+        has_linear_head=has_linear_head(model),
         architectures=[NanohybridForCausalLM.__name__],
         tie_word_embeddings=model.config.tie,
         **get_common_settings(model),
     )
-    config.reference = compute_reference(config, weights)
     write_files(model, config, weights, directory)
-    # This skips check_reference.
-    compare_with_reloaded(model, directory, model.config.seq_len, allow_code_change=True)
+    compare_with_reloaded(model, directory, model.config.seq_len)
     return config
+
+
+def has_linear_head(model: Model) -> bool:
+    hidden = torch.randn(4, model.config.width) * torch.tensor([[0.1], [1], [10], [100]])
+    return torch.allclose(model.compute_logits(hidden), F.linear(hidden, model.head.weight, model.head.bias))
 
 
 def get_common_settings(model: Model) -> dict:
@@ -130,27 +136,25 @@ def write_files(model: Model, config: Any, weights: dict[str, Tensor], directory
     shutil.copymode(directory / "config.json", weights_path)  # safetensors uses mode 0600
 
 
-def compare_with_reloaded(model: Model, directory: Path, length: int, **load_options: Any) -> None:
+def compare_with_reloaded(model: Model, directory: Path, length: int) -> None:
     """Raise MismatchError unless transformers loads it, with equal logits on `length` tokens."""
-    tokens = make_random_tokens(model, length)
-    with convert_errors(MismatchError, "nothing was exported, because it fails when reloaded"):
-        reloaded = AutoModelForCausalLM.from_pretrained(directory, trust_remote_code=False, **load_options)
+    tokens = torch.randint(len(model.head.weight), (1, length), generator=torch.Generator().manual_seed(0))
+    with convert_errors(MismatchError, f"nothing was exported, because it fails when reloaded. {MISMATCH_HINT}"):
+        reloaded = AutoModelForCausalLM.from_pretrained(directory, trust_remote_code=True)
+        is_wrapper = reloaded.config.model_type == "nanohybrid"
+        # With a cache, the wrapper's copy of the kernels is not compiled.
+        options = dict(use_cache=reloaded.config.supports_cache, calls_compute_logits=True) if is_wrapper else {}
         seed_rngs(0, "cpu")
-        actual_hidden = reloaded.base_model(tokens, use_cache=False).last_hidden_state
+        actual_hidden = reloaded.base_model(tokens, **{"use_cache": False} | options).last_hidden_state
         seed_rngs(0, "cpu")
         expected_hidden = model.compute_hidden(tokens)
-    is_wrapper = isinstance(reloaded, NanohybridForCausalLM)
     apply_head = reloaded.model.compute_logits if is_wrapper else reloaded.get_output_embeddings()
     error = measure_logit_error(apply_head, actual_hidden, model.compute_logits, expected_hidden)
     if not error <= TOLERANCE:
         raise MismatchError(
             f"nothing was exported, because the reloaded logits differ from the trained model's (relative error "
-            f"{error:.2g}). A layer may depend on state that is neither a parameter nor a buffer"
+            f"{error:.2g}). {MISMATCH_HINT}"
         )
-
-
-def make_random_tokens(model: Model, length: int) -> Tensor:
-    return torch.randint(len(model.head.weight), (1, length), generator=torch.Generator().manual_seed(0))
 
 
 def measure_logit_error(
@@ -178,7 +182,7 @@ def describe_usage(exported_config: Any) -> str:
     """The class that the directory loads as, and its requirements and limits."""
     prefix = f"It loads as {exported_config.architectures[0]}"
     if exported_config.model_type == "nanohybrid":
-        return f"{prefix}, with trust_remote_code=True, after `pip install .` in the source checkout that trained it."
+        return f"{prefix}, with trust_remote_code=True, and requires only transformers. Numba or Triton speeds it up."
     if exported_config.model_type in FULL_ATTENTION_FAMILIES:
         return (
             f"{prefix}, and requires only transformers. That class has no sliding window, so it equals the trained "
@@ -250,6 +254,7 @@ def convert_tokenizer(name: str) -> Any:
     eos_token = tokenizer.id_to_token(eos_token_id)
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
+        chat_template=tokens.read_chat_template(name) or None,
         bos_token=eos_token,
         eos_token=eos_token,
         pad_token=eos_token,

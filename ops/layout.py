@@ -1,6 +1,7 @@
 """From tensors to a kernel: supported devices and dtypes, shape checks, padding, and autograd."""
 
 import importlib.util
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,9 @@ CHUNK = 16  # time steps that the scan holds in registers
 TILE = 64  # channels per program
 TAPS = 4  # the causal conv's kernel size
 
-KERNEL_DEVICES = ("cpu", "cuda") if importlib.util.find_spec("triton") else ("cpu",)
+KERNEL_DEVICES = [device for device, name in [("cpu", "numba"), ("cuda", "triton")] if importlib.util.find_spec(name)]
+# A process may also load an export's copy of this file, whose operators need other names.
+NAMESPACE = "nanohybrid" + re.sub(r"\W", "_", __name__.removesuffix("ops.layout"))
 Kernel = Callable[..., list[Tensor]]
 
 
@@ -88,9 +91,9 @@ def define_operator(
     def fake_backward(*arguments: Any) -> list[Tensor]:
         return empty_like_each(*filter(is_optional_tensor, arguments[: forward.__code__.co_argcount]))
 
-    backward_op = torch.library.custom_op(f"nanohybrid::{name}_backward", backward, mutates_args=())
+    backward_op = torch.library.custom_op(f"{NAMESPACE}::{name}_backward", backward, mutates_args=())
     backward_op.register_fake(fake_backward)
-    forward_op = torch.library.custom_op(f"nanohybrid::{name}", forward, mutates_args=())
+    forward_op = torch.library.custom_op(f"{NAMESPACE}::{name}", forward, mutates_args=())
     forward_op.register_fake(fake_forward)
     forward_op.register_autograd(
         lambda ctx, dys: compute_gradients(backward_op, ctx, dys[0]), setup_context=save_context

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -24,6 +25,8 @@ ROOT = Path(__file__).parent.parent
 SHARED_DATA_DIRECTORY = ROOT.parent / "shared" / "data"
 
 os.environ["WANDB_MODE"] = "offline"
+HF_MODULES_DIRECTORY = tempfile.TemporaryDirectory()  # transformers copies an export's source into it
+os.environ["HF_MODULES_CACHE"] = HF_MODULES_DIRECTORY.name
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if SHARED_DATA_DIRECTORY.exists():
@@ -33,7 +36,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already use every core
     torch.set_num_threads(1)
 
 # Tests resume in this process what a command started, so the modules that only pytest loads are treated as tools.
-identity.TOOL_MODULES += ["tests", "install", "examples"]
+identity.TOOL_MODULES += ["tests", "install", "examples", "transformers_modules"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -144,6 +147,17 @@ def run_script(script, *flags, process_count=None):
     )
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout
+
+
+def load_export(directory, **options):
+    """Without the export's copy of the kernels, which would take half a minute to compile."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(directory, trust_remote_code=True, **options)
+    package = type(model).__module__.rpartition(".")[0]
+    if package.startswith("transformers_modules"):
+        sys.modules[f"{package}.ops_layout"].KERNEL_DEVICES = []
+    return model
 
 
 def relative_error(actual, expected):

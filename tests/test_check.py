@@ -152,7 +152,7 @@ def test_generation_without_a_consistent_cache_equals_the_full_forward_pass(inje
     expected = [1, 2, 3]
     for _ in range(8):
         expected.append(int(model.logits(torch.tensor([expected]))[0, -1].argmax()))
-    assert list(itertools.islice(generate(model, [1, 2, 3], temperature=0), 8)) == expected[3:]
+    assert [x for x, _ in itertools.islice(generate(model, [[1, 2, 3], [4]], temperature=0), 8)] == expected[3:]
     assert "full forward pass" in capsys.readouterr().err
 
 

@@ -1,5 +1,6 @@
 """export.py writes a directory with the trained model's logits and token ids, or writes nothing."""
 
+import inspect
 import itertools
 import json
 import os
@@ -7,18 +8,27 @@ import resource
 import signal
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 import torch
-from conftest import get_tokenizer_or_skip, make_squares_text, make_tiny_config, train_small_tokenizer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from conftest import (
+    copy_checkout,
+    format_flags,
+    get_tokenizer_or_skip,
+    load_export,
+    make_squares_text,
+    make_tiny_config,
+    train_small_tokenizer,
+)
+from transformers import AutoTokenizer
 
 import export as export_command
 import layers
 from config import UserError
 from data.tokens import get_tokenizer
 from export import export
-from interop import writer
+from interop import wrapper, writer
 from interop.writer import convert_tokenizer
 from model import BLOCKS, Model
 from sample import generate
@@ -46,10 +56,6 @@ def train_run(directory, **changes):
     settings = {"recipe": "fast", "head_dim": 8, "out": directory / "run"} | STOCK_SETTINGS
     train(make_tiny_config(**settings | changes), quiet=True)
     return directory / "run"
-
-
-def load_export(directory, **options):
-    return AutoModelForCausalLM.from_pretrained(directory, trust_remote_code=False, **options)
 
 
 def assert_equal_logits(run, directory, length):
@@ -84,7 +90,7 @@ def test_export_matches_trained_model(tmp_path, changes, class_prefix):
     model = load_model(run, device="cpu")
     for prompt, sequence in zip(prompts, sequences.tolist(), strict=True):
         tokens = list(prompt.encode())
-        expected = tokens + list(itertools.islice(generate(model, tokens, temperature=0), new_token_count))
+        expected = tokens + [x for (x,) in itertools.islice(generate(model, [tokens], temperature=0), new_token_count)]
         assert sequence[-len(expected) :] == expected
     assert tokenizer("Hi" + tokenizer.eos_token).input_ids == [72, 105, 0]
 
@@ -127,42 +133,63 @@ def cap_logits(monkeypatch):
     transform_output(monkeypatch, Model, lambda self, logits: 3 * (logits / 3).tanh(), "compute_logits")
 
 
+def sum_over_time(monkeypatch):
+    transform_output(monkeypatch, layers.SwiGLU, lambda self, y: y.cumsum(1))
+
+
+def edit_source(monkeypatch, directory, apply_edit):
+    """Apply an edit in this process, and at the end of the model.py that an export carries."""
+    apply_edit(monkeypatch)
+    paths = wrapper.list_source_files()
+    parts = [paths["model.py"].read_text("utf-8"), "import pytest"]
+    parts += [*map(inspect.getsource, [extend_constructor, transform_output, apply_edit])]
+    (directory / "model.py").write_text("\n".join([*parts, f"{apply_edit.__name__}(pytest.MonkeyPatch())"]), "utf-8")
+    monkeypatch.setattr(wrapper, "list_source_files", lambda: paths | {"model.py": directory / "model.py"})
+
+
 @pytest.mark.parametrize("apply_edit", [shorten_window, add_buffer, add_tensor_attribute, add_parameter, cap_logits])
-def test_edited_model_uses_wrapper_and_requires_edited_code(tmp_path, monkeypatch, apply_edit):
+def test_edited_model_exports_as_the_wrapper_with_its_edit(tmp_path, monkeypatch, apply_edit):
+    tokens = torch.randint(256, (2, 200), generator=torch.Generator().manual_seed(1))
     with monkeypatch.context() as patch:
-        apply_edit(patch)
+        edit_source(patch, tmp_path, apply_edit)
         run = train_run(tmp_path, arch="T", seq_len=200, batch_size=1)
         assert export(run, tmp_path / "export") == "NanohybridForCausalLM"
-        assert_equal_logits(run, tmp_path / "export", 200)
-        load_export(tmp_path / "export", dtype=torch.bfloat16).save_pretrained(tmp_path / "saved")
-    for name, dtype in ("export", torch.float32), ("export", torch.bfloat16), ("saved", torch.bfloat16):
-        with pytest.raises(UserError, match="the code has changed.*pip install"):
-            load_export(tmp_path / name, dtype=dtype)
-    load_export(tmp_path / "export", allow_code_change=True)
+        expected = load_model(run, device="cpu").logits(tokens)
+    load_export(tmp_path / "export").save_pretrained(tmp_path / "saved")
+    for name in "export", "saved":
+        torch.testing.assert_close(load_export(tmp_path / name)(tokens).logits, expected, atol=1e-4, rtol=0)
 
 
-def test_export_after_code_change_requires_flag(transformer_run, tmp_path, monkeypatch):
-    cap_logits(monkeypatch)
+def test_edited_head_exports_with_a_flag_and_is_never_bypassed(transformer_run, tmp_path, monkeypatch):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    edit_source(monkeypatch, tmp_path, cap_logits)
     arguments = [str(transformer_run), str(tmp_path / "export")]
     monkeypatch.setattr(os, "environ", os.environ.copy())
     with pytest.raises(UserError, match="--allow-code-change"):
         export_command.main(export_command.parser.parse_flags(arguments))
     export_command.main(export_command.parser.parse_flags([*arguments, "--allow-code-change"]))
-    assert load_export(tmp_path / "export")(torch.tensor([[1, 2]])).logits.abs().max() < 3
+    exported = load_export(tmp_path / "export")
+    assert exported(torch.tensor([[1, 2]])).logits.abs().max() < 3
+
+    options = SFTConfig(tmp_path / "sft", max_steps=1, use_cpu=True, report_to="none")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "export", trust_remote_code=False)
+    dataset = Dataset.from_dict({"text": ["a b"]})
+    with pytest.raises(ValueError, match="compute_logits was edited"):
+        SFTTrainer(exported, options, train_dataset=dataset, processing_class=tokenizer).train()
 
 
 def test_mismatch_after_reload_writes_nothing(tmp_path, monkeypatch):
-    counter = itertools.count(1)  # each instance gets another scale
-    extend_constructor(monkeypatch, layers.SwiGLU, lambda self: setattr(self, "scale", next(counter)))
-    transform_output(monkeypatch, layers.SwiGLU, lambda self, y: y * self.scale)
+    cap_logits(monkeypatch)  # in memory only
     run = train_run(tmp_path, arch="T")
-    with pytest.raises(UserError, match="nothing was exported.*logits differ"):
-        export(run, tmp_path / "export", allow_code_change=True)
+    with pytest.raises(UserError, match="nothing was exported.*logits differ.*no patch"):
+        export(run, tmp_path / "export")
     assert list(tmp_path.iterdir()) == [run]
 
 
 def test_layer_without_cache_support_generates_without_cache(tmp_path, monkeypatch):
-    transform_output(monkeypatch, layers.SwiGLU, lambda self, y: y.cumsum(1))
+    edit_source(monkeypatch, tmp_path, sum_over_time)
     run = train_run(tmp_path, arch="T")
     export(run, tmp_path / "export")
     exported = load_export(tmp_path / "export")
@@ -221,12 +248,70 @@ def test_retry_removes_staging_directory_of_killed_export(transformer_run, tmp_p
     assert not (tmp_path / "export/stale.json").exists()
 
 
-def test_loader_without_package_reports_install_command(tmp_path):
-    writer.NanohybridConfig().save_pretrained(tmp_path)
-    command = [sys.executable, "-I", "-S", tmp_path / "modeling_nanohybrid.py"]  # -S hides site-packages
-    assert (
-        "run `pip install .` in the source checkout" in subprocess.run(command, capture_output=True, text=True).stderr
+USE_EXPORT = """
+import sys
+sys.modules |= dict.fromkeys(sys.argv[1:])  # importing one of these now fails
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+model = AutoModelForCausalLM.from_pretrained("export", trust_remote_code=True)
+tokens, expected = torch.load("logits.pt")
+torch.testing.assert_close(model(tokens).logits, expected, atol=1e-4, rtol=0)
+assert model.generate(tokens, max_new_tokens=1)[0, -1] == expected[0, -1].argmax()
+model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+losses = []
+for _ in range(5):
+    losses.append(model(tokens, labels=tokens).loss)
+    losses[-1].backward()
+    optimizer.step()
+    optimizer.zero_grad()
+assert losses[-1] < losses[0] - 0.1
+print(any(name.endswith(".ops_cpu_scan") for name in sys.modules))
+"""
+
+
+@pytest.mark.slow
+def test_export_of_a_fork_needs_only_torch_transformers_and_peft(tmp_path):
+    def run_python(*arguments, cwd=tmp_path):  # -S, so that an editable install cannot supply a module
+        environment = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
+        return subprocess.check_output([sys.executable, "-S", *arguments], cwd=cwd, env=environment, text=True)
+
+    fork = copy_checkout(tmp_path / "fork")
+    (fork / "extra_layers/activation.py").write_text("from .moe import torch\n\nactivate = torch.tanh\n")
+    source = (fork / "layers.py").read_text("utf-8").replace("F.relu(", "activate(")
+    source = source.replace(
+        "        return self.down(act",
+        "        from extra_layers.activation import activate\n\n        return self.down(act",
     )
+    (fork / "layers.py").write_text(source, "utf-8")
+    config = make_tiny_config(recipe="fast", arch="".join(BLOCKS), depth=len(BLOCKS), head_dim=8, out="../run")
+    run_python("train.py", *format_flags(config), cwd=fork)
+    run_python("export.py", "../run", "../export", cwd=fork)
+    script = "import sample, torch; x = torch.arange(40)[None]; "
+    script += "torch.save([x, sample.load_model('../run', device='cpu').logits(x)], '../logits.pt')"
+    run_python("-c", script, cwd=fork)
+    fork.rename(tmp_path / "moved")
+
+    absent = "nanohybrid numba llvmlite triton scipy tiktoken datasets platformdirs matplotlib".split()
+    assert run_python("-c", USE_EXPORT, *absent, "sklearn").strip() == "False"
+    assert run_python("-c", USE_EXPORT, "nanohybrid").strip() == "True"  # the Numba kernels
+
+
+def test_chat_template_is_kept(tmp_path):
+    source = tmp_path / "tokenizer"
+    source.mkdir()
+    train_small_tokenizer(source / "tokenizer.json", "byte-level")
+    template = "{% for x in messages %}[{{ x.content }}]{% endfor %}"
+    (source / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    (tmp_path / "a.txt").write_text(make_squares_text())
+    run = train_run(tmp_path, arch="T", tokenizer=source, data=tmp_path / "a.txt")
+    source.rename(tmp_path / "moved")
+    train(extend=run, steps=14, out=tmp_path / "extended", quiet=True)
+    export(tmp_path / "extended", tmp_path / "export")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "export")
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "[hi]"
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import make_tiny_config, run_script, train_small_tokenizer
+from conftest import make_resolved_config, make_tiny_config, run_script, train_small_tokenizer
 
 import evaluate
 import sample
 from config import UserError
 from data.tokens import get_tokenizer
-from sample import generate, load_model
+from model import BLOCKS
+from sample import generate, load_model, sample_token
 from train import train
+from training.resolve import start_training
 
 TEXT = "the café is open. " * 300
 
@@ -30,15 +32,14 @@ def run_directory(tmp_path_factory):
 
 
 def test_sampling_continues_beyond_seq_len(run_directory):
-    assert (
-        run_script("sample.py", run_directory, "--prompt", "the caf", "--temperature", 0, "--tokens", 183)
-        == TEXT[:180] + "\n"
-    )
+    flags = "--prompt", "the caf", "--prompt", "the café", "--temperature", 0, "--tokens", 183
+    first, second = run_script("sample.py", run_directory, *flags).split("\n" + "-" * 40 + "\n")
+    assert first == TEXT[:180] and second.startswith(TEXT[:181])
 
 
 def test_sampling_respects_temperature_top_k_and_seed(run_directory):
     def sample_tokens(**options):
-        return list(itertools.islice(generate(load_model(run_directory, device="cpu"), list(b"the "), **options), 30))
+        return list(itertools.islice(generate(load_model(run_directory, device="cpu"), [list(b"the ")], **options), 30))
 
     assert (
         sample_tokens(temperature=9, seed=1)
@@ -46,6 +47,22 @@ def test_sampling_respects_temperature_top_k_and_seed(run_directory):
         != sample_tokens(temperature=9, seed=2)
     )
     assert sample_tokens(temperature=9, top_k=1) == sample_tokens(temperature=0)
+
+
+def test_top_p_keeps_the_fewest_tokens_with_that_probability():
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log()
+    for top_p, expected in (0.4, {1}), (0.7, {1, 3}), (0.8, {1, 2, 3}), (1, {0, 1, 2, 3}):
+        assert {sample_token(logits, 1, None, top_p, generator) for _ in range(200)} == expected
+
+
+def test_each_prompt_of_a_batch_gets_the_tokens_that_it_gets_alone():
+    config = make_resolved_config(recipe="fast", arch="".join(BLOCKS), depth=len(BLOCKS), head_dim=8, zero_out=False)
+    model = start_training(config)[0].eval()
+    prompts = [list(range(length, 2 * length)) for length in (5, 1, 40, 2)]
+    batch = zip(*itertools.islice(generate(model, prompts, top_p=0.9), 12), strict=True)
+    for prompt, tokens in zip(prompts, batch, strict=True):
+        assert tokens == tuple(x for (x,) in itertools.islice(generate(model, [prompt], top_p=0.9), 12))
 
 
 def test_directory_without_checkpoint_raises_user_error(tmp_path):

@@ -5,10 +5,10 @@ import json
 
 import pytest
 import torch
-from conftest import make_resolved_config, make_squares_text, relative_error
+from conftest import load_export, make_resolved_config, make_squares_text, relative_error
 from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoTokenizer, DynamicCache
 from trl import SFTConfig, SFTTrainer
 
 from interop.writer import write_wrapper_model
@@ -44,10 +44,6 @@ def model(directory):
     return load_export(directory)
 
 
-def load_export(path, **options):
-    return AutoModelForCausalLM.from_pretrained(path, trust_remote_code=False, **options)
-
-
 def assert_close(actual, expected):
     assert actual.shape == expected.shape
     assert relative_error(actual, expected.double()) < 1e-4
@@ -55,8 +51,7 @@ def assert_close(actual, expected):
 
 def assert_save_preserves_logits(model, path):
     model.eval().save_pretrained(path)
-    assert json.loads((path / "config.json").read_text())["reference"]
-    assert [file.name for file in path.glob("*.py")] == ["modeling_nanohybrid.py"]
+    assert (path / "layers.py").exists() and (path / "ops_cpu_simd.py").exists()
     assert_close(load_export(path)(TOKENS).logits, model(TOKENS).logits)
 
 
@@ -119,13 +114,17 @@ def test_unsupported_cache_operations_raise(model):
 def test_loss_hidden_states_and_inputs_embeds_match_original(model, original):
     assert_close(model(TOKENS, labels=TOKENS).loss, original(TOKENS[:, :-1], TOKENS[:, 1:]))
     embeddings = original.embedding(TOKENS)
-    output = model(inputs_embeds=embeddings, output_hidden_states=True)
+    output = model(TOKENS, inputs_embeds=embeddings, output_hidden_states=True)
     assert_close(output.logits, original.logits(TOKENS))
     assert len(output.hidden_states) == original.config.depth + 1
+    assert_close(output.hidden_states[-1], original.compute_hidden(TOKENS))
+    assert_close(model.model(TOKENS, inputs_embeds=2 * embeddings)[0], original.run_blocks(2 * embeddings, TOKENS))
     if original.bigram_embedding is None:
         assert_close(output.hidden_states[0], embeddings)
-    assert_close(output.hidden_states[-1], original.compute_hidden(TOKENS))
-    assert_close(generate_logits(model, None, inputs_embeds=embeddings)[1], generate_logits(model, TOKENS)[1])
+        assert_close(generate_logits(model, None, inputs_embeds=embeddings)[1], generate_logits(model, TOKENS)[1])
+    else:
+        with pytest.raises(ValueError, match="pass input_ids"):
+            model(inputs_embeds=embeddings)
 
 
 @pytest.mark.parametrize("mean_resizing", [True, False])
@@ -209,14 +208,23 @@ def test_sft_trainer_reduces_loss(model, directory, tmp_path, use_lora_and_packi
     assert tuned(tokens, labels=tokens).loss.item() < initial_loss - 0.1
 
 
-def test_export_of_version_0_2_loads(model, original, tmp_path):
-    model.save_pretrained(tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text())
-    for key in "reference", "supports_cache", "hidden_size", "num_hidden_layers":
+@pytest.mark.parametrize("extra", [{"computes": {"layers": [0.5]}}, {"reference": {"tokens": "00", "logits": [0.5]}}])
+def test_export_without_source_loads_and_gains_one_when_saved(model, original, tmp_path, extra):
+    earlier = tmp_path / "earlier"
+    model.save_pretrained(earlier)
+    for path in earlier.glob("*.py"):
+        path.unlink()
+    loader = "from nanohybrid.interop.wrapper import NanohybridConfig, NanohybridForCausalLM"
+    (earlier / "modeling_nanohybrid.py").write_text(loader)
+    config = json.loads((earlier / "config.json").read_text())
+    for key in "has_linear_head", "supports_cache", "hidden_size", "num_hidden_layers":
         del config[key]
-    (tmp_path / "config.json").write_text(json.dumps(config | {"computes": {"layers": [0.5]}}))
-    sequences, logits = generate_logits(load_export(tmp_path), TOKENS)
+    del config["settings"]["sampled_softmax"]
+    (earlier / "config.json").write_text(json.dumps(config | extra))
+    loaded = load_export(earlier)
+    sequences, logits = generate_logits(loaded, TOKENS)
     assert_close(logits, original.logits(sequences)[:, 39:-1])
+    assert_save_preserves_logits(loaded, tmp_path / "saved")
 
 
 def test_generation_is_unchanged_when_blocks_are_offloaded(model, directory, tmp_path):

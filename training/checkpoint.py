@@ -31,7 +31,7 @@ from support.files import open_atomic
 from support.formats import FORMAT
 from trainer import build_model, verify_fused_loss
 from training.hardware import select_device, select_dtype
-from training.model_checks import compute_reference_logits, require_reference_logits
+from training.model_checks import compute_reference_logits
 
 REFERENCE_LENGTH = 128  # tokens
 
@@ -89,9 +89,13 @@ def check_reference_output(path: Path, checkpoint: dict, model: Model) -> None:
     if "reference" not in checkpoint or model.config.allow_code_change:
         return
     actual = compute_checkpoint_reference(model, checkpoint["reference"]["tokens"])
-    require_reference_logits(
-        actual, checkpoint["reference"]["logits"], path, "Undo the edit, or add --allow-code-change"
-    )
+    expected = checkpoint["reference"]["logits"]
+    error = (actual - expected).norm()
+    if expected.isfinite().all() and not error <= 1e-3 * expected.norm():
+        raise UserError(
+            f"the code has changed: the weights in {path} no longer give their stored output "
+            f"(relative error {error / expected.norm():.2g}). Undo the edit, or add --allow-code-change"
+        )
 
 
 def restore_run(directory: Path, origin: dict | None, model: Model, optimizers: list[Optimizer]) -> dict:

@@ -167,21 +167,10 @@ def compare_cached_outputs(model: Model, tokens: Tensor) -> str | None:
     return next(name for name, error in errors.items() if not error <= TOLERANCE)
 
 
-def compute_reference_logits(model: Model, tokens: Tensor, position_count: int | None = None) -> Tensor:
-    """What is stored with a model's weights: the first 32 logits at the last positions."""
+def compute_reference_logits(model: Model, tokens: Tensor) -> Tensor:
+    """What is stored with a model's weights: the first 32 logits at each position."""
     device = model.head.weight.device
     with evaluation_mode(model), use_float32(model), torch.autocast(device.type, enabled=False):
         seed_rngs(0, device.type)
-        hidden = model.compute_hidden(tokens.to(device))[:, -(position_count or 0) :]
+        hidden = model.compute_hidden(tokens.to(device))
         return model.compute_logits(hidden)[..., :32].to("cpu", copy=True)
-
-
-def require_reference_logits(
-    actual: Tensor, expected: Tensor, path: object, advice: str, tolerance: float = 1e-3
-) -> None:
-    error = (actual - expected).norm()
-    if expected.isfinite().all() and not error <= tolerance * expected.norm():
-        raise UserError(
-            f"the code has changed: the weights in {path} no longer give their stored output "
-            f"(relative error {error / expected.norm():.2g}). {advice}"
-        )

@@ -134,6 +134,8 @@ def update_record(output: Output, config: Config, corpus: Corpus, origin: dict |
     write_record(directory, config, corpus.hash, source, val_split=corpus.val_split, **extra)
     if tokens.is_custom(config.tokenizer):
         write_text(directory / "tokenizer.json", tokens.read_tokenizer_json(config.tokenizer))
+        if not record and (template := tokens.read_chat_template(config.tokenizer)):  # for an export
+            write_text(directory / tokens.TEMPLATE_NAME, template)
     return Output(directory, read_run_record(directory), source, messages)
 
 
