@@ -32,8 +32,18 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import ROUND_COUNT, Rows, commands, describe_error, kernels, steps, time_candidates, time_to_loss
-from config import RECIPES, Config, UserError
+from benchmarks import (
+    FAST_SETTINGS,
+    ROUND_COUNT,
+    Rows,
+    commands,
+    describe_error,
+    kernels,
+    steps,
+    time_candidates,
+    time_to_loss,
+)
+from config import Config, UserError
 from trainer import configure_compiler
 from training.hardware import describe_hardware, select_device, select_dtype, select_thread_count, tune_allocator
 
@@ -48,7 +58,7 @@ MFU_MODELS = [BILLION_PARAMETER_MODEL | dict(arch="T"), BILLION_PARAMETER_MODEL 
 CONTENTION_SIZES: list[dict] = [
     dict(arch="MH", width=64, depth=2, batch_size=8),
     dict(arch="MH", width=128, depth=2, batch_size=8),
-    dict(RECIPES["fast"], arch="HM", width=96, depth=4, head_dim=32, batch_size=16),
+    dict(FAST_SETTINGS, arch="HM", width=96, depth=4, head_dim=32, batch_size=16),
     dict(arch="MH", width=256, depth=2, batch_size=16),
 ]
 PROXY_RUN = [dict(tokenizer="cl100k_base")]

@@ -21,14 +21,14 @@ RECIPE: Any = None  # taken from RECIPES
 # `paper` follows the hybrid study. `fast` is ours: see param.py and docs/results.md.
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": dict(
-        key_shift=False, value_embedding=False, bigram_rows=0, mimetic_init=False,
+        key_shift=False, attention_gate=False, value_embedding=False, bigram_rows=0, mimetic_init=False,
         scheme="mup", zero_out=False, depth_power=0.0, batch_power=0.0, steps_power=0.0,
         optimizer="adamw", beta1=0.9, beta2=0.95, muon_momentum=0.95, muon_steps=5, even_rows=False,
         decay_rule="coupled", sampled_softmax=False,
         schedule="cosine", warmup_steps=None, cooldown=0.2,
     ),
     "fast": dict(
-        key_shift=True, value_embedding=True, bigram_rows=16384, mimetic_init=True,
+        key_shift=True, attention_gate=True, value_embedding=True, bigram_rows=None, mimetic_init=True,
         scheme="mup-tuned", zero_out=True, depth_power=1.0, batch_power=0.2, steps_power=0.2,
         optimizer="muon", beta1=0.8, beta2=0.99, muon_momentum=0.8, muon_steps=3, even_rows=True,
         decay_rule="timescale", sampled_softmax=True,
@@ -69,8 +69,9 @@ class Config:
     kv_ratio: int | None = setting(None, "heads per KV head (default: 4 in A blocks, 1 in T and H)", 1, 2**10)
     qk_norm: bool = setting(False, "RMSNorm each head's queries and keys in attention")
     key_shift: bool = setting(RECIPE, "mix each attention key with the previous token's")
+    attention_gate: bool = setting(RECIPE, "scale each attention head's output by a function of the token")
     value_embedding: bool = setting(RECIPE, "add a second embedding of the token to every attention layer's values")
-    bigram_rows: int = setting(RECIPE, "rows of a hashed embedding of each pair of tokens; 0 for none", 0, 2**31)
+    bigram_rows: int | None = setting(RECIPE, "rows of a hashed embedding of token pairs; 0 for no table", 0, 2**31)
     tie: bool = setting(False, "tie the head's weight to the embedding's")
     mamba: Literal[1, 2, 3] = setting(1, "the Mamba version inside M and H")
     expand: str = setting("2", "SSM width over d: a number, a list to repeat (1,4), alternating, tapering or reverse")

@@ -132,6 +132,8 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(self.head_dim) if config.qk_norm else nn.Identity()
         # --key-shift lets a query match the token *before* a value, so one layer can learn to copy.
         self.key_shift = nn.Parameter(torch.full((kv_heads, 1), 0.5)) if config.key_shift else None
+        # --attention-gate lets a head output nothing, although its attention weights sum to 1.
+        self.gate = Linear(d, heads) if config.attention_gate else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         q = self.q_norm(split_heads(self.q(x), self.head_dim))  # (b, l, heads, head_dim)
@@ -140,9 +142,9 @@ class Attention(nn.Module):
         if self.rope:
             q = apply_rotary_embedding(q, context.cos, context.sin)
             k = apply_rotary_embedding(k, context.cos, context.sin)
-        return self.out(self.attend(q, k, v, context))
+        return self.out(self.attend(x, q, k, v, context))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+    def attend(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         if context.values is not None:
             v = v + split_heads(context.values, self.head_dim)[:, :, : v.shape[2]]
         if context.cache is not None:  # prepend the cached keys and values
@@ -154,6 +156,8 @@ class Attention(nn.Module):
         if self.key_shift is not None:
             k = torch.lerp(k, shift_right(k), self.key_shift.to(k.dtype))
         y = causal_attention(q, k, v, context.attention_scale, self.window)
+        if self.gate is not None:
+            y = y * (2 * self.gate(x).sigmoid())[..., None]
         return y.flatten(2)  # concatenate the heads: (b, l, d)
 
 

@@ -92,7 +92,9 @@ class Model(nn.Module):
         # Two more tables, for the fast recipe. A lookup adds parameters, but no FLOPs.
         has_attention = any(isinstance(x, layers.Attention) for x in self.blocks.modules())
         self.value_embedding = build_embedding(vocab_size, d) if config.value_embedding and has_attention else None
-        self.bigram_embedding = build_embedding(config.bigram_rows, d) if config.bigram_rows else None
+        default_rows = 2**14 if vocab_size < 1024 else 2**16  # bytes form few distinct pairs
+        bigram_rows = default_rows if config.bigram_rows is None else config.bigram_rows
+        self.bigram_embedding = build_embedding(bigram_rows, d) if bigram_rows else None
 
     def forward(self, tokens: Tensor, targets: Tensor, recorder: Recorder | None = None, sample: tuple = ()) -> Tensor:
         """The mean cross-entropy of `targets`, the next tokens. Both tensors are (b, l).
@@ -124,7 +126,7 @@ class Model(nn.Module):
         )
         angles = compute_rope_angles(positions, self.config.head_dim)
         if self.bigram_embedding is not None:
-            x = x + self.bigram_embedding(hash_bigrams(tokens, cache) % self.config.bigram_rows)
+            x = x + self.bigram_embedding(hash_bigrams(tokens, cache) % self.bigram_embedding.num_embeddings)
 
         recompute = self.config.recompute and torch.is_grad_enabled()
         with self.autocast():

@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
-from config import UserError
+from config import RECIPES, UserError
 
 Workload = Callable[[], Any]
 Candidate = Callable[[], Workload]
 Rows = Iterator[tuple[str, Mapping[str, Candidate | float]]]
 
 PEER_MODULES = ("mamba_ssm", "causal_conv1d", "fla", "mambapy", "transformers", "nanochat")
+FAST_SETTINGS: dict = RECIPES["fast"] | dict(recipe="fast", copied_recipe=None)  # for `replace`
 ROUND_COUNT = 15
 MIN_ROUND_SECONDS = 0.02  # a shorter workload is repeated within each round
 

@@ -16,9 +16,9 @@ import batches
 import data
 import trainer
 from batches import Corpus
-from benchmarks import Candidate, Rows, Workload, capture_on_gpu, peers
+from benchmarks import FAST_SETTINGS, Candidate, Rows, Workload, capture_on_gpu, peers
 from benchmarks.kernels import make_sequence
-from config import RECIPES, Config
+from config import Config
 from data.tokens import VOCAB_SIZES
 from model import get_block_letters
 from parallel import to_device
@@ -124,7 +124,7 @@ def build_transformers_rows(config: Config) -> Rows:
 def build_recipe_rows(config: Config) -> Rows:
     for tokenizer in "bytes", "gpt2-4k":
         build = partial(build_step, config, tokenizer=tokenizer, compile=False)
-        yield f"step, MHMH, {tokenizer}", {"ours": build(), "ours, --recipe fast": build(**RECIPES["fast"])}
+        yield f"step, MHMH, {tokenizer}", {"ours": build(), "ours, --recipe fast": build(**FAST_SETTINGS)}
 
 
 def build_narrow_rows(config: Config) -> Rows:

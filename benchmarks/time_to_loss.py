@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,11 +18,12 @@ import batches
 import data
 import trainer
 from batches import Corpus
-from benchmarks import Rows, Workload, time_candidates
+from benchmarks import FAST_SETTINGS, Rows, time_candidates
 from benchmarks.steps import build_step
-from config import RECIPES, Config
+from config import AUTO, Config
 from data.tokens import get_vocab_size
 from parallel import to_device
+from training.flops import build_meta_model, count_matmul_weights, count_parameters
 from training.resolve import resolve_config, start_training
 
 # nanochat's defaults. It scales them by √(tokens per step / NANOCHAT_BATCH_TOKENS).
@@ -33,25 +35,32 @@ MAX_SEARCH_STEPS = 4
 def build_time_to_loss_rows(config: Config) -> Rows:
     import nanochat  # noqa: F401  # fail before any training if the checkout is missing
 
-    config = resolve_config(replace(config, **RECIPES["fast"], lr=None))  # type: ignore[arg-type]
+    config = resolve_config(replace(config, **FAST_SETTINGS, lr=AUTO))
     corpus = data.load_corpus(config)
 
     # Tune nanochat: double or halve its LRs until the best factor has a neighbor on each side.
-    peer_losses = {factor: train_nanochat(config, corpus, factor) for factor in (16.0, 32.0)}
+    first_factor = 16.0 if config.steps < 1000 else 4.0
+    peer_losses = {x: train_nanochat(config, corpus, x) for x in (first_factor, 2 * first_factor)}
     for _ in range(MAX_SEARCH_STEPS):
         best_factor = min(peer_losses, key=peer_losses.__getitem__)
         for factor in {best_factor / 2, best_factor * 2} - peer_losses.keys():
             peer_losses[factor] = train_nanochat(config, corpus, factor)
-    target_loss = min(peer_losses.values())
+    best_factor = min(peer_losses, key=peer_losses.__getitem__)
+    target_loss = peer_losses[best_factor]
     step_count = find_step_count(config, corpus, target_loss)
 
-    def set_up_peer() -> Workload:
-        return partial(build_nanochat(config, corpus, best_factor)[0], 0)
-
-    step_seconds: dict = time_candidates({"ours": build_step(config), "peer": set_up_peer})
-    title = f"{config.arch} to val_loss {target_loss:.3f}, in {step_count:.0f} steps"
-    peer_name = f"nanochat, compiled, {config.steps} steps, LRs × {min(peer_losses, key=peer_losses.__getitem__):g}"
-    yield title, {"ours": step_count * step_seconds["ours"], peer_name: config.steps * step_seconds["peer"]}
+    take_step, peer = build_nanochat(config, corpus, best_factor)
+    seconds: dict = time_candidates({"ours": build_step(config), "peer": lambda: partial(take_step, 0)})
+    model = build_meta_model(config)
+    sizes = (
+        f"{count_parameters(model):,} parameters against {count_parameters(peer):,}, "
+        f"in matmuls {count_matmul_weights(model):,} against {peer.num_matmul_params():,}"
+    )
+    peer_name = f"nanochat, compiled, LRs × {best_factor:g}"
+    yield f"one step of {config.arch}: {sizes}", {"ours": seconds["ours"], peer_name: seconds["peer"]}
+    steps = f"{step_count:.0f} steps against {config.steps}, a lead of {config.steps / step_count:.2f}×"
+    totals = {"ours": step_count * seconds["ours"], peer_name: config.steps * seconds["peer"]}
+    yield f"to val_loss {target_loss:.3f}: {steps}", totals
 
 
 def find_step_count(config: Config, corpus: Corpus, target_loss: float) -> float:
@@ -89,7 +98,7 @@ def compute_loss(model: Callable, batch: Tensor) -> Tensor:
     return model(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
 
 
-def build_nanochat(config: Config, corpus: Corpus, lr_factor: float) -> tuple[Callable[[int], None], Callable]:
+def build_nanochat(config: Config, corpus: Corpus, lr_factor: float) -> tuple[Callable[[int], None], Any]:
     """A function that takes a step with nanochat's optimizer and schedule, and its model."""
     from nanochat.gpt import GPT, GPTConfig
 

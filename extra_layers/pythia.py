@@ -36,7 +36,7 @@ class Attention(layers.Attention):
         q, k, v = (split_heads(y + bias, self.head_dim) for y, bias in zip(projections, biases, strict=True))
         q = self.apply_partial_rope(self.q_norm(q), context)
         k = self.apply_partial_rope(self.k_norm(k), context)
-        return self.out(self.attend(q, k, v, context))
+        return self.out(self.attend(x, q, k, v, context))
 
     def apply_partial_rope(self, x: Tensor, context: Context) -> Tensor:
         # RoPE over a quarter of the head's channels uses every fourth frequency.

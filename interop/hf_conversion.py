@@ -35,7 +35,8 @@ FULL_ATTENTION_FAMILIES = ("llama", "falcon_h1", "nemotron_h", "gpt_neox")  # no
 def get_model_family(config: Config) -> str | None:
     """The family that has this pattern of blocks, or None."""
     letters = set(get_block_letters(config).replace("M", {1: "M", 2: "N", 3: "?"}[config.mamba]))
-    if config.bigram_rows or (letters & set("THAP") and (config.key_shift or config.value_embedding)):
+    has_other_attention = config.key_shift or config.attention_gate or config.value_embedding
+    if config.bigram_rows != 0 or (letters & set("THAP") and has_other_attention):
         return None
     if len(set(get_expand_factors(config))) > 1 and letters & set("MNH"):
         return None

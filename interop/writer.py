@@ -27,7 +27,7 @@ from interop.wrapper import NanohybridConfig, NanohybridForCausalLM
 from model import Model, get_block_letters
 from ops.rng import fork_rngs, seed_rngs
 from support.formatting import escape_markdown
-from training.flops import count_parameters
+from training.flops import count_bigram_rows, count_parameters
 from training.model_checks import find_inconsistent_cache
 
 TOLERANCE = 2e-4  # the largest relative error of one position's logits
@@ -93,7 +93,8 @@ def write_wrapper_model(model: Model, directory: Path) -> Any:
         del tensors["head.weight"]
     weights = {f"model.{name}": x.clone() for name, x in tensors.items()}  # no shared storage
     config = NanohybridConfig(
-        settings=get_settings(remove_local_paths(model.config)),
+        # The default row count depends on the vocabulary, which may be resized later.
+        settings=get_settings(remove_local_paths(model.config)) | {"bigram_rows": count_bigram_rows(model)},
         supports_cache=find_inconsistent_cache(model) is None,
         has_linear_head=has_linear_head(model),
         architectures=[NanohybridForCausalLM.__name__],

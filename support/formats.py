@@ -18,7 +18,12 @@ FORMAT = 4
 UNVERSIONED_FORMATS = {1: "0.1.0", 2: "0.2.0"}  # format → the release that wrote it
 # The settings that a record may lack, with the values that its release had under every recipe.
 MISSING_SETTINGS = dict(
-    key_shift=False, value_embedding=False, bigram_rows=0, mimetic_init=False, sampled_softmax=False
+    key_shift=False,
+    attention_gate=False,
+    value_embedding=False,
+    bigram_rows=0,
+    mimetic_init=False,
+    sampled_softmax=False,
 )
 
 
@@ -78,7 +83,8 @@ def upgrade_manifest(record: dict) -> dict:
     if "runs" in record:  # a probe listed its runs without their names
         manifest["runs"] = {}
         for settings in record["runs"]:
-            config = config_from_record(settings)
+            # A name omits its release's defaults.
+            config = config_from_record({k: x for k, x in settings.items() if (k, x) != ("bigram_rows", 16384)})
             hashes = [text["hash"] for text in texts if is_same_text_source(text, describe_text(config))]
             name = format_run_name(config, hashes[0] if hashes and not has_format_1_names(record) else None)
             manifest["runs"][name] = upgrade_settings(settings)

@@ -66,6 +66,10 @@ def count_extra_embeddings(model: Model) -> int:
     return sum(count_parameters(x) for x in (model.value_embedding, model.bigram_embedding) if x is not None)
 
 
+def count_bigram_rows(model: Model) -> int:
+    return 0 if model.bigram_embedding is None else model.bigram_embedding.num_embeddings
+
+
 def count_matmul_weights(model: Model) -> int:
     """The weights of matmuls: the head's and every expert's, but not the lookup tables'."""
     roles = find_roles(model, model.config)

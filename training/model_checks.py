@@ -29,7 +29,7 @@ def shrink_config(config: Config) -> Config:
     depth = min(config.depth, max(2, max(map(letters.index, letters)) + 1))
     expand = str(get_expand_factors(config)[0])
     config = replace(config, arch=letters[:depth], depth=depth, expand=expand, dtype="float32", recompute=False)
-    config = replace(config, bigram_rows=min(config.bigram_rows, VOCAB_SIZE))
+    config = replace(config, bigram_rows=0 if config.bigram_rows == 0 else VOCAB_SIZE)
     for width, head_dim in (64, 16), (4 * config.head_dim, config.head_dim):
         if width < config.width:
             with suppress(UserError):

@@ -33,7 +33,7 @@ from support.directories import (
 from support.files import hash_repr
 from support.identity import get_run_identity
 from training.checkpoint import read_checkpoint
-from training.flops import build_cached_meta_model
+from training.flops import build_cached_meta_model, build_meta_model, count_bigram_rows
 from training.resolve import fill_derived_settings
 
 FINE_TUNING_LR_FACTOR = 0.3  # relative to the LR for training from scratch
@@ -165,6 +165,8 @@ def build_fine_tuning_config(parent: Config, settings: dict, directory: Path) ->
     if parent.warmup_steps != RECIPES[parent.recipe]["warmup_steps"]:  # pinned for another length
         excluded_names.append("warmup_steps")
     inherited_settings = {k: x for k, x in get_settings(parent).items() if k not in excluded_names}
+    if settings.get("recipe", parent.recipe) != parent.recipe:  # its default differs by recipe
+        inherited_settings["bigram_rows"] = count_bigram_rows(build_meta_model(parent))
     # A short horizon would raise the weight decay.
     inherited_settings["horizon"] = parent.horizon or parent.steps
     config = Config(**inherited_settings | settings)
