@@ -156,6 +156,7 @@ class Config:
     cuda_graph: bool = execution(False, "on one GPU, record the step as a CUDA graph and replay it")
     threads: int = execution(AUTO, "CPU threads (default: one per physical core; 1 for a tiny step)", 1, 1025)
     eval_every: int = execution(500, "steps between validations", 1)
+    forecast: str | None = execution(None, "from tune.py: the expected val_loss after each equal part of the run")
     save_every: float = execution(300.0, "seconds between checkpoints", 0)
     track: Literal["tensorboard", "wandb"] | None = execution(None, "also send the log there")
     out: str | None = execution(None, "the run's directory (default: one under runs/, named from the settings)")

@@ -23,7 +23,7 @@ from ops.conv import causal_conv1d, plain_conv
 from ops.layout import upcast_to_float32
 from ops.scan import plain_scan, selective_scan
 
-RESERVED_NAMES = "step loss lr grad_norm tokens seconds tokens_per_s mfu val_loss sampled_classes".split()
+RESERVED_NAMES = "step loss lr grad_norm tokens seconds tokens_per_s mfu val_loss sampled_classes forecast".split()
 
 
 class Recorder:

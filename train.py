@@ -93,7 +93,7 @@ def train_loop(run: Run) -> None:
                 continue
             if metrics.diverged or metrics.step == config.steps:
                 break
-            if metrics.step % config.eval_every == 0:
+            if metrics.is_validation_due:
                 metrics.add_validation(model)
             metrics.write_log()
             if metrics.step == metrics.branch_step:

@@ -157,33 +157,6 @@ def require_coverage(distances: np.ndarray, names: list[str]) -> None:
         )
 
 
-def predict_final_loss(sizes: list[float], losses: list[float], target_size: float) -> Estimate:
-    """Extrapolate  loss = floor + A · size^-α  to `target_size`, which is typically in FLOPs.
-
-    A few points do not identify the floor, so average over a grid of floors, weighted by
-    likelihood.
-    """
-    x = np.log(np.array(sizes) / target_size)
-    weights = np.exp(0.35 * (x - x.max()))  # larger weights near the target
-    predictions = []
-    squared_errors = []
-    floor_fractions = np.linspace(0.0, 0.92, 47)  # of the lowest loss
-    for floor in min(losses) * floor_fractions:
-        excess_losses = np.array(losses) - floor
-        slope, intercept = np.polyfit(x, np.log(excess_losses), 1, w=weights * excess_losses)
-        fitted = floor + np.exp(intercept + slope * x)
-        predictions.append(floor + excess_losses[x.argmax()] * math.exp(-min(slope, 0) * x.max()))
-        squared_errors.append(((weights * (fitted / losses - 1)) ** 2).sum())
-    likelihoods = np.exp(-(np.array(squared_errors) - min(squared_errors)) / (2 * 0.004**2 + 2 * min(squared_errors)))
-    value = float(np.average(predictions, weights=likelihoods))
-    floor_variance = np.average((np.array(predictions) - value) ** 2, weights=likelihoods)
-    # Add a model error of 20% of the predicted decrease, and a seed noise of 0.5%.
-    error = math.sqrt(floor_variance + (0.2 * (min(losses) - value)) ** 2 + (0.005 * value) ** 2)
-    # With a low floor the decrease may accelerate, as when induction heads form.
-    lower_margin = 0.5 * (min(losses) - value) if np.average(floor_fractions, weights=likelihoods) < 0.3 else 0
-    return Estimate(value, value - INTERVAL_Z_SCORE * error - lower_margin, value + INTERVAL_Z_SCORE * error)
-
-
 class Point(NamedTuple):
     parameter_count: float
     token_count: float
@@ -276,10 +249,8 @@ def compute_prior_residuals(theta: np.ndarray) -> np.ndarray:
     return np.concatenate([residuals, theta[6:] / (FAMILY_STD if len(theta) > 8 else 1e-3)])
 
 
-def fit_scaling_law(points: list[Point]) -> Law:
-    """`points` has the best loss of each size."""
-    from scipy.optimize import least_squares
-
+def require_identifiable_law(points: list[Point]) -> None:
+    """tune.py needs no such check: its proxies lie on a line to its target."""
     if len(points) < MIN_POINT_COUNT:
         raise InsufficientDataError(f"it needs {MIN_POINT_COUNT} sizes with a finite loss, and has {len(points)}")
     array = np.array(points)
@@ -289,6 +260,12 @@ def fit_scaling_law(points: list[Point]) -> Law:
         if array[:, index].max() < 1.2 * array[:, index].min():
             raise InsufficientDataError(f"all runs have the same {name} to within 20%, so their effect is unknown")
 
+
+def fit_scaling_law(points: list[Point], family_count: int = 1) -> Law:
+    """`points` has the best loss of each size."""
+    from scipy.optimize import least_squares
+
+    array = np.array(points)
     reference = min(points, key=lambda point: point.loss)
     log_losses = np.log(array[:, 2] / reference.loss)
     compute = array[:, 0] * array[:, 1]
@@ -302,7 +279,7 @@ def fit_scaling_law(points: list[Point]) -> Law:
         robust_z = z * np.sqrt(2 / (1 + np.sqrt(1 + z**2 / 2)))  # pseudo-Huber: linear in outliers
         return np.concatenate([robust_z, compute_prior_residuals(theta)])
 
-    offsets = [0.0] * 2 * (int(array[:, 3].max()) + 1)
+    offsets = [0.0] * 2 * family_count
     theta = np.array([0.6, -2.2, -2.2, math.log(0.5), math.log(0.5), math.log(0.6), *offsets])
     bounds = [0, -99, -99, -4, -4, -3] + [-9] * len(offsets), [1, 99, 99, 2, 2, 2] + [9] * len(offsets)
     noise = INITIAL_NOISE

@@ -257,7 +257,9 @@ def read_law_table(path: Path, text: str | None, sizes: list[str], required: lis
     if trackers.is_native_sweep(table) and sizes[0] in ("parameters", "params"):
         if table.has_columns("model_size") and all(table.get_column("model_size")):
             table = table.set_column(sizes[0], table.get_column("model_size"))
-            table.notes.append("the parameters are the column model_size, which excludes the lookup tables")
+            table.notes.append(
+                "the parameters are the column model_size, which excludes the head and the lookup tables"
+            )
         else:
             table.notes.append("some runs have no model_size, so the parameters include the lookup tables")
     lr_names = [normalize_name(lr)] if lr else ["lr", *trackers.ALIASES["lr"]]
@@ -304,10 +306,11 @@ def build_law_group(summary: dict, runs: list[Run], rows: list[dict], target: di
     best_losses = {sizes: min(curve.values(), default=math.inf) for sizes, curve in curves.items()}
     points = [Point(float(n), float(d), loss) for (n, d), loss in best_losses.items() if math.isfinite(loss)]
     try:
-        law = fit_scaling_law(points)
+        extrapolate.require_identifiable_law(points)
     except extrapolate.InsufficientDataError as error:
         summary["notes"].append(f"no scaling law: {error}")
         return group
+    law = fit_scaling_law(points)
     summary["scaling_law"] = law.summarize_coefficients()
     summary["notes"].append(f"fitted to the best loss at each of {len(points)} sizes, whose noise is {law.noise:.2%}")
     target_point = Point(*map(float, target.values())) if target else None  # type: ignore[arg-type]

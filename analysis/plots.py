@@ -218,7 +218,9 @@ def draw_page(
     return names
 
 
-def plot_tuning(path: Path, curves: dict[float, Curve], target_flops: float, lr: Estimate, loss: Estimate) -> None:
+def plot_tuning(
+    path: Path, curves: dict[float, Curve], target_flops: float, lr: Estimate, loss: Estimate | None
+) -> None:
     """Draw tune.py's figure. `curves` maps each proxy's FLOPs to its curve."""
     with matplotlib.rc_context(STYLE):
         figure = Figure((8.4, 3.4), layout="constrained")
@@ -227,16 +229,16 @@ def plot_tuning(path: Path, curves: dict[float, Curve], target_flops: float, lr:
             curve = curves[flops]
             by_lr.plot(list(curve), list(curve.values()), "o-", color=color, label=f"1/{target_flops / flops:.0f}")
             by_compute.plot(flops, min(curve.values()), "o", color=color, ms=6)
-        loss_errors = [[loss.value - loss.low], [loss.high - loss.value]]
-        star: dict = {"fmt": "*", "ms": 12, "color": "C3", "capsize": 3}
-        by_lr.errorbar(lr.value, loss.value, loss_errors, [[lr.value - lr.low], [lr.high - lr.value]], **star)
-        by_compute.errorbar(target_flops, loss.value, loss_errors, **star, label="target, predicted")
-        highest = max(min(curve.values()) for curve in curves.values())
-        by_lr.set(ylabel="validation loss", ylim=(loss.low - 0.05 * (highest - loss.low), 1.12 * highest))
+        by_lr.axvspan(lr.low, lr.high, color="C3", alpha=0.1)
+        by_lr.axvline(lr.value, color="C3")
+        if loss:
+            errors = [[loss.value - loss.low], [loss.high - loss.value]]
+            by_compute.errorbar(target_flops, loss.value, errors, fmt="*", ms=12, color="C3", capsize=3)
+        best_losses = [min(curve.values()) for curve in curves.values()] + list(loss or ())
+        by_lr.set(ylabel="validation loss; red is predicted", ylim=(0.97 * min(best_losses), 1.12 * max(best_losses)))
         set_log_scale(by_lr, "x", "learning rate η")
         set_log_scale(by_compute, "x", "FLOPs")
         by_lr.legend(title="fraction of the target's FLOPs", **OUTSIDE_LEGEND)
-        by_compute.legend()
         figure.savefig(path, dpi=160)
 
 
@@ -244,15 +246,14 @@ def plot_isoflop(path: Path, panels: dict[str, tuple[Law, Point | None]]) -> Non
     """Each panel has a law and maybe a target. Along a line, parameters × tokens is constant."""
     with open_figure(path, len(panels), (5.2, 3.6)) as all_axes:
         for axes, (title, (law, target)) in zip(all_axes, panels.items(), strict=True):
-            family = target.family if target else 0
-            runs = np.array([point for point in law.points if point.family == family])
+            runs = np.array(law.points)
             products = runs[:, 0] * runs[:, 1]
             max_product = max(products.max(), target.parameter_count * target.token_count if target else 0)
             norm = LogNorm(6 * products.min(), 6 * max_product)
             dots = axes.scatter(runs[:, 0], runs[:, 2], c=6 * products, norm=norm, zorder=3, ec="black", lw=0.4)
             for product in np.geomspace(products.min(), max_product, 6):
                 sizes = np.sqrt(product / np.median(runs[:, 1] / runs[:, 0])) * np.geomspace(0.2, 5, 40)
-                losses = np.exp([law.compute_log_loss(Point(n, product / n, family=family)) for n in sizes])
+                losses = np.exp([law.compute_log_loss(Point(n, product / n)) for n in sizes])
                 axes.plot(sizes, losses, color=dots.to_rgba(6 * product), lw=1)
             if target:
                 loss = law.predict_loss(target)

@@ -23,7 +23,7 @@ from benchmarks.steps import build_step
 from config import AUTO, Config
 from data.tokens import get_vocab_size
 from parallel import to_device
-from training.flops import build_meta_model, count_matmul_weights, count_parameters
+from training.flops import build_meta_model, count_model_size, count_parameters
 from training.resolve import resolve_config, start_training
 
 # nanochat's defaults. It scales them by √(tokens per step / NANOCHAT_BATCH_TOKENS).
@@ -54,7 +54,7 @@ def build_time_to_loss_rows(config: Config) -> Rows:
     model = build_meta_model(config)
     sizes = (
         f"{count_parameters(model):,} parameters against {count_parameters(peer):,}, "
-        f"in matmuls {count_matmul_weights(model):,} against {peer.num_matmul_params():,}"
+        f"in matmuls {count_model_size(model) + model.head.weight.numel():,} against {peer.num_matmul_params():,}"
     )
     peer_name = f"nanochat, compiled, LRs × {best_factor:g}"
     yield f"one step of {config.arch}: {sizes}", {"ours": seconds["ours"], peer_name: seconds["peer"]}

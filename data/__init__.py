@@ -7,7 +7,6 @@ This file reads as much of it as a run needs, and counts what the run uses.
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 from batches import (
     Component,
@@ -64,7 +63,7 @@ def count_epochs_by_source(corpus: Corpus, config: Config) -> dict[str, float]:
     """The passes over each source's training tokens. Duplicates count as further passes."""
     sequence_counts = count_used_sequences(corpus, config.steps * config.batch_size)
     return {
-        x.name: count * config.seq_len / (x.corpus.unique_token_count or len(x.corpus.train))
+        x.name: count * config.seq_len / count_unique_tokens(x.corpus)
         for x, count in zip(list_components(corpus, config.data), sequence_counts, strict=True)
     }
 
@@ -74,28 +73,13 @@ def count_epochs(corpus: Corpus, config: Config) -> float:
     return max(count_epochs_by_source(corpus, config).values())
 
 
-class TokenCounts(NamedTuple):
-    """How much text a run can draw on."""
-
-    sources: list[tuple[float, float]]  # each one's weight, and its number of unique tokens
-
-    @property
-    def unique_token_count(self) -> float:
-        """A run this long takes one epoch over the sources that have half of the weight."""
-        total_weight = 0.0
-        for weight, token_count in sorted(self.sources, key=lambda source: source[1] / source[0]):
-            total_weight += weight
-            if total_weight >= 0.5:
-                return token_count / weight
-        return math.inf
+def count_unique_tokens(source: Corpus) -> float:
+    return source.unique_token_count or len(source.train)
 
 
-UNLIMITED_TOKENS = TokenCounts([(1.0, math.inf)])
-
-
-def count_unique_tokens(corpus: Corpus) -> TokenCounts:
-    components = list_components(corpus)
-    return TokenCounts([(x.weight, x.corpus.unique_token_count or len(x.corpus.train)) for x in components])
+def list_source_sizes(corpus: Corpus) -> list[tuple[float, float]]:
+    """Each source's weight, and its number of unique tokens."""
+    return [(x.weight, count_unique_tokens(x.corpus)) for x in list_components(corpus)]
 
 
 def build_phase_record(corpus: Corpus, previous_phase: dict | None = None, sequence_count: int = 0) -> dict:

@@ -14,12 +14,11 @@ from analysis import extrapolate
 from analysis.curves import Curve, Run, compute_mean_curves, find_optimum
 from analysis.extrapolate import Estimate
 from analysis.verdict import decide_verdict
-from batches import Corpus
+from batches import Corpus, list_components
 from config import Config, UserError
 from sweeps import grid
 from sweeps.directory import Task
 from sweeps.results import format_command
-from sweeps.scheduler import map_in_threads
 from training.flops import count_run_flops
 
 MAX_TRIALS = 16  # LRs per proxy
@@ -70,18 +69,16 @@ class LRSearch:
         bracket_optimum(get_mean_losses, self.grid.get_nearest_index(start_lr), default_index, max_trials)
         return trials
 
-    def tune_proxies(self, max_trials: dict[Config, int]) -> None:
-        """Tune the keys of `max_trials` concurrently, each from the LR that is predicted for it."""
-
-        def tune_proxy(config: Config) -> Curve:
-            start_lr = param.get_base_lr(config)
-            with suppress(UserError):
-                start_lr = self.predict_lr(config).value
-            default_lr = None if self.curves else param.get_default_lr(config)
-            trial_limit = min(MAX_TUNING_TRIALS, max_trials[config])
-            return trials_to_curve(self.run_trials([config], start_lr, default_lr, trial_limit))
-
-        self.curves |= dict(zip(max_trials, map_in_threads(tune_proxy, list(max_trials)), strict=True))
+    def tune_proxy(self, config: Config, max_trials: int) -> None:
+        """Start from the LR that is predicted for it."""
+        start_lr = param.get_base_lr(config)
+        with suppress(UserError):
+            start_lr = self.predict_lr(config).value
+        default_lr = None if self.curves else param.get_default_lr(config)
+        trials = self.run_trials([config], start_lr, default_lr, min(MAX_TUNING_TRIALS, max_trials))
+        self.curves[config] = trials_to_curve(trials)
+        if not find_optimum(self.curves[config]):
+            raise UserError("a proxy diverged at every LR that the budget allowed: pass a lower initial --lr")
 
     def train_proxies(self, configs: list[Config]) -> None:
         """Train each once, at its predicted LR."""
@@ -168,14 +165,15 @@ def find_corpus_error(corpus: Corpus, config: Config) -> str | None:
         )
     if config.val_tokens < MIN_VAL_TOKENS:
         return f"too few validation tokens to rank LRs: use --val-tokens {MIN_VAL_TOKENS}"
-    token_count = config.steps * config.tokens_per_step
-    epochs = token_count / data.count_unique_tokens(corpus).unique_token_count
-    if epochs > MAX_EPOCHS:
-        return (
-            f"too little text: the run would take {epochs:.3g} epochs, and the limit is "
-            f"{MAX_EPOCHS}. Use a corpus of {math.ceil(token_count / MAX_EPOCHS):,} tokens, "
-            f"or --steps {math.floor(config.steps * MAX_EPOCHS / epochs)}"
-        )
+    for name, weight, source, _ in list_components(corpus, config.data):
+        token_count = weight * config.steps * config.tokens_per_step
+        epochs = token_count / data.count_unique_tokens(source)
+        if epochs > MAX_EPOCHS:
+            return (
+                f"too little text: the run would take {epochs:.3g} epochs of {name}, and the limit is {MAX_EPOCHS}. "
+                f"That needs {math.ceil(token_count / MAX_EPOCHS):,} tokens, "
+                f"or --steps {math.floor(config.steps * MAX_EPOCHS / epochs)}"
+            )
     return None
 
 

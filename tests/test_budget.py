@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 import shlex
 from dataclasses import replace
 
@@ -18,16 +19,15 @@ from analysis.extrapolate import discount_repeats
 from analysis.tables import format_csv
 from analyze import analyse
 from config import Config, UserError
-from data import UNLIMITED_TOKENS, TokenCounts
 from support import cli
 from support.directories import write_result
-from sweeps import budget_tuning, lr_search
+from sweeps import lr_search, sizing, tuning
 from sweeps.results import build_rows
 from sweeps.workers import WorkerPool
 from training import flops
 from training.flops import build_meta_model
 from training.resolve import start_training
-from tune import tune
+from tune import estimate_rates, tune
 
 
 @pytest.mark.slow
@@ -44,7 +44,7 @@ def test_matmul_flops_match_torch(settings):
         model(batch[:, :-1], batch[:, 1:]).backward()
     counts = counter.get_flop_counts()["Global"]
     matmul_flops = counts[torch.ops.aten.mm] + counts.get(torch.ops.aten.addmm, 0)
-    assert matmul_flops == 6 * flops.count_matmul_weights(model) * config.tokens_per_step
+    assert matmul_flops == 6 * (flops.count_model_size(model) + model.head.weight.numel()) * config.tokens_per_step
 
 
 def test_attention_flops_are_half_of_torchs_unmasked_count():
@@ -58,7 +58,7 @@ def test_attention_flops_are_half_of_torchs_unmasked_count():
 def test_only_attention_costs_more_per_token_at_a_greater_length():
     def count_mixing_flops(arch, seq_len):
         config = Config(arch=arch, depth=2, seq_len=seq_len)
-        return flops.count_token_flops(config) - 6 * flops.count_matmul_weights(build_meta_model(config))
+        return flops.count_token_flops(config) - 6 * (flops.count_model_size(build_meta_model(config)) + 256 * 256)
 
     assert count_mixing_flops("T", 4096) == 2 * 6 * 4096 * 256
     assert all(count_mixing_flops(arch, 4096) == count_mixing_flops(arch, 128) > 0 for arch in "MNGD")
@@ -203,7 +203,7 @@ def test_repeats_are_discounted_as_published():
 
 def compute_mock_loss(config):
     """MT is 3% better than T, and MH equals MT. The best LR is 2."""
-    parameters = flops.count_matmul_weights(build_meta_model(config))
+    parameters = flops.count_model_size(build_meta_model(config))
     loss = compute_chinchilla_loss(parameters, config.steps * config.tokens_per_step)
     return loss * (1.03 if config.arch == "T" else 1) * (1 + 0.02 * math.log2(config.lr / 2) ** 2)
 
@@ -211,25 +211,25 @@ def compute_mock_loss(config):
 @pytest.mark.slow
 def test_search_finds_the_best_run_of_a_known_law():
     configs = [Config(recipe="fast", arch=arch, tokenizer="gpt2", seq_len=2048) for arch in ("T", "MT")]
-    plan = budget_tuning.plan_search(dict.fromkeys(configs, 1e19), 0.25, set(), UNLIMITED_TOKENS)
+    plan = tuning.Plan([sizing.list_runs(config, 1e19, set()) for config in configs], 0.25e19, [(1, math.inf)])
+    plan = plan._replace(levels=tuning.plan_levels(plan))
     trained = []
-    result = budget_tuning.run_search(plan, lambda runs: trained.extend(runs) or list(map(compute_mock_loss, runs)))
-    best = replace(result.choices[0].config, lr=result.choices[0].lr.value)
-    grid = [replace(budget_tuning.build_run(shape, 1e19), lr=2) for x in plan.candidates for shape in x.shapes]
+    result = tuning.run_proxies(plan, lambda runs: trained.extend(runs) or list(map(compute_mock_loss, runs)))
+    best = replace(result.runs[0], lr=result.search.predict_lr(result.runs[0]).value)
+    grid = [replace(sizing.build_run(x, 1e19, set(), width), lr=2) for x in configs for width in range(256, 2049, 128)]
     assert best.arch == "MT" and compute_mock_loss(best) < 1.005 * min(map(compute_mock_loss, grid))
-    assert result.choices[0].val_loss.value == pytest.approx(compute_mock_loss(best), rel=0.01)
+    assert result.predict_loss(plan, best).value == pytest.approx(compute_mock_loss(best), rel=0.01)
     assert flops.count_run_flops(best) == pytest.approx(1e19, rel=1e-3)
-    assert result.spent_flops == sum(map(flops.count_run_flops, trained)) <= 0.25e19
+    assert result.search.count_spent_flops() == sum(map(flops.count_run_flops, trained)) <= 0.25e19
 
 
-def test_small_corpus_limits_the_epochs():
-    def plan_search(unique_tokens):  # a small source that is repeated often does not limit the run
-        token_counts = TokenCounts([(0.01, 100), (0.99, 0.99 * unique_tokens)])
-        return budget_tuning.plan_search({Config(recipe="fast", arch="T"): 1e16}, 0.25, set(), token_counts)
-
-    assert max(1e16 / shape.token_flops for shape in plan_search(2e7).candidates[0].shapes) <= 8e7
-    with pytest.raises(UserError, match="too little text"):
-        plan_search(1e5)
+def test_epoch_limit_holds_for_each_source(tmp_path, capsys):
+    (tmp_path / "small.txt").write_text(make_squares_text(3000))
+    options = dict(dry_run=True, arch="T", data=f"builtin=0.7,{tmp_path / 'small.txt'}=0.3")
+    tune(flops=1e12, **options)
+    assert 1 < float(re.search(r"small.txt: (\S+) of", capsys.readouterr().out)[1]) <= 4
+    with pytest.raises(UserError, match=r"too little text.*epochs of \S+small.txt"):
+        tune(flops=1e14, **options)
 
 
 def parse_command(command):
@@ -249,7 +249,7 @@ def test_tune_spends_the_flops_reports_ties_and_resumes(tmp_path, monkeypatch, c
     options = dict(flops=2e13, arch=["MT", "TM"], seq_len=32, out=tmp_path, workers=1)
     result = tune(**options)
     assert flops.count_run_flops(Config(**cli.get_given_settings(parse_command(result["command"])))) == pytest.approx(
-        2e13, rel=0.01
+        2e13 / 1.25, rel=0.01
     )
     assert result["cost"] <= 0.2501 and not result["runners_up"][0]["is_distinguishable"]
     assert "cannot be told apart" in capsys.readouterr().out and (tmp_path / "tune.png").exists()
@@ -262,15 +262,17 @@ def test_dry_run_needs_no_corpus_and_states_its_throughput(capsys):
     assert tune(dry_run=True, data="missing/", arch="MH", width=512, steps=9000) == {}
     assert tune(dry_run=True, data="fineweb-edu", gpu_hours=24, gpu="h100", arch="T", seq_len=4096) == {}
     output = capsys.readouterr().out
-    assert f"{24 * 3600 * 989e12 * 0.35:.3g} FLOPs" in output and "35% of its peak" in output
+    assert f"FLOPs: {19.2 * 3600 * 989e12 * 0.35:.3g}" in output and "35% of its peak" in output
+    assert "hours: 19.2, and 4.8 for the proxies" in output
+    assert all(output.index(text) < output.index("proxy") for text in ("in lookup tables", "warmup: ", "epochs: "))
 
 
 def test_hours_on_this_device_use_a_cached_measurement(monkeypatch):
     config = Config(recipe="fast", arch="T", seq_len=32, device="cpu", threads=1)
-    budget, note = budget_tuning.convert_hours(config, 1e-3, None, set())
-    assert budget > 0 and "as timed at width" in note
-    monkeypatch.setattr(budget_tuning, "measure_flop_rate", None)
-    assert budget_tuning.convert_hours(config, 1e-3, None, set()) == (budget, note)
+    rates = estimate_rates([config], 1e-3, None, 0.25, set())
+    assert 1e8 < min(rates[0]) < 1e13
+    monkeypatch.setattr(sizing, "measure_flop_rate", None)
+    assert estimate_rates([config], 1e-3, None, 0.25, set()) == rates
 
 
 @pytest.mark.parametrize(
@@ -280,7 +282,8 @@ def test_hours_on_this_device_use_a_cached_measurement(monkeypatch):
         (dict(flops=1e15, gpu_hours=1), "either --flops"),
         (dict(flops=math.nan), "--flops nan"),
         (dict(flops=1e15, arch=["T", "X"]), "unknown block letter"),
-        (dict(flops=1e10, arch="T"), r"--budget \S+ is sufficient"),
+        (dict(flops=1e30), r"--flops 1e\+30: .* at most 1e\+25"),
+        (dict(flops=1e11, arch="T"), r"--budget 0.25 is too small.*they need"),
         (dict(arch=["T", "MT"]), "need --flops"),
     ],
 )

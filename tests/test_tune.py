@@ -10,7 +10,7 @@ from dataclasses import replace
 import mock_trainers
 import numpy as np
 import pytest
-from conftest import get_shared_path, make_squares_text, run_script
+from conftest import get_shared_path, make_squares_text, make_tiny_config, read_log, run_script
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -20,7 +20,7 @@ from analysis.tables import format_csv
 from analyze import analyse
 from config import Config, UserError
 from support import cli
-from sweeps import proxy_tuning, results
+from sweeps import results, tuning
 from sweeps.workers import WorkerPool
 from training.flops import count_run_flops
 from training.resolve import fill_derived_settings
@@ -139,13 +139,15 @@ def test_proxies_stay_within_the_budget_and_follow_a_drift(arch, width, depth, t
         assert all(getattr(config, name) <= size for config in configs for name, size in sizes.items())
         return [compute_loss(config, config.lr) for config in configs]
 
-    worker_count = 8 if width == 768 else 2
-    prediction = proxy_tuning.run_proxies(proxy_tuning.plan_proxies(target, budget), compute_val_losses, worker_count)
-    actual_loss = compute_loss(target, prediction.lr.value)
-    assert prediction.cost == pytest.approx(sum(run_flops) / count_run_flops(target)) and prediction.cost <= budget
+    plan = tuning.Plan([[target]], budget * count_run_flops(target), [(1, math.inf)])
+    plan = plan._replace(levels=tuning.plan_levels(plan))
+    result = tuning.run_proxies(plan, compute_val_losses)
+    actual_loss = compute_loss(target, result.search.predict_lr(target).value)
+    loss = result.predict_loss(plan, target)
+    assert result.search.count_spent_flops() == pytest.approx(sum(run_flops)) and sum(run_flops) <= plan.budget
     assert actual_loss < 1.01 * compute_loss(target, get_optimal_lr(target))
-    assert prediction.val_loss.low < actual_loss < prediction.val_loss.high
-    assert budget < 0.25 or prediction.val_loss.value == pytest.approx(actual_loss, rel=0.03)
+    assert loss.low < actual_loss < loss.high
+    assert budget < 0.25 or loss.value == pytest.approx(actual_loss, rel=0.03)
 
 
 SETTINGS = {"arch": "MH", "width": 128, "depth": 4, "head_dim": 16, "batch_size": 16, "seq_len": 32, "steps": 400}
@@ -154,7 +156,7 @@ SETTINGS = {"arch": "MH", "width": 128, "depth": 4, "head_dim": 16, "batch_size"
 @pytest.mark.parametrize(
     "changes, message",
     [
-        ({"budget": 0.01}, r"--budget 0\.01.*--budget 0\.\d+"),
+        ({"budget": 0.01}, r"--budget 0\.01.*they need 0\.\d+"),
         ({"width": 32, "depth": 2, "steps": 100}, "sweep.py"),
         ({"data": "short.txt"}, r"too little text.*51,200 tokens, or --steps 1\d\d"),
         ({"budget": -1}, "--budget -1"),
@@ -166,7 +168,7 @@ def test_insufficient_budget_or_corpus_raises_an_error_with_the_minimum(tmp_path
     with pytest.raises(UserError, match=message) as error_info:
         tune(**SETTINGS | changes)
     if changes.get("budget") == 0.01:
-        min_budget = float(re.findall(r"--budget (0\.\d+)", str(error_info.value))[-1])
+        min_budget = float(re.findall(r"need (0\.\d+)", str(error_info.value))[-1])
         assert tune(**SETTINGS, budget=min_budget, dry_run=True) == {}
 
 
@@ -177,7 +179,12 @@ def test_tune_recommends_a_command_and_reuses_its_runs(tmp_path, capsys):
         run_script("tune.py", *flags, "--val-tokens", 2048, "--threads", 1, "--workers", 1, "--json", "--out", tmp_path)
     )
     target = Config(**cli.get_given_settings(train.parser.parse_flags(shlex.split(result["command"])[2:])))
-    assert target == Config(recipe="fast", lr=result["lr"], val_tokens=2048, threads=1, **SETTINGS)
+    expected_losses = [float(text) for text in target.forecast.split(",")]
+    assert len(expected_losses) == 5 and expected_losses == sorted(expected_losses, reverse=True)
+    assert expected_losses[-1] == pytest.approx(result["val_loss"]["predicted"], rel=1e-3)
+    assert replace(target, forecast=None) == Config(
+        recipe="fast", lr=result["lr"], val_tokens=2048, threads=1, **SETTINGS
+    )
     assert 0.4 < result["lr"] < 3 and result["cost"] <= 0.25 and result["notes"] and (tmp_path / "tune.png").exists()
     with open(tmp_path / "results.csv") as file:
         assert result["val_loss"]["predicted"] < min(float(row["val_loss"]) for row in csv.DictReader(file))
@@ -201,3 +208,21 @@ def test_corpus_warnings_are_in_the_output_and_the_report(tmp_path, monkeypatch,
     results.run_analysis(tmp_path / "tune")
     markdown = (tmp_path / "tune" / "report.md").read_text(encoding="utf-8")
     assert "image.png" in markdown and "--max-tokens 80,000" in markdown and "memorization" in markdown
+
+
+def test_run_revises_its_forecast_from_its_own_validation_loss(tmp_path, capsys):
+    train.train(make_tiny_config(steps=20, forecast="8,6,5,4", out=tmp_path))
+    lines = [line for line in read_log(tmp_path) if "forecast" in line]
+    assert [line["step"] for line in lines] == [5, 10, 15]
+    for line, factor in zip(lines, [4 / 8, 4 / 6, 4 / 5], strict=True):
+        assert line["forecast_range"][0] < line["forecast"] == pytest.approx(factor * line["val_loss"])
+    assert f"forecast {lines[-1]['forecast']:.3f} [" in capsys.readouterr().err
+    with pytest.raises(UserError, match="--forecast 3,0"):
+        train.train(make_tiny_config(forecast="3,0"))
+
+
+def test_no_point_forecast_from_undertrained_proxies(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(WorkerPool, "run_in_worker", lambda pool, config: mock_trainers.write_power_law_loss(config))
+    result = tune(**SETTINGS | {"width": 32, "depth": 2, "steps": 9000}, workers=1, out=tmp_path)
+    assert result["val_loss"]["predicted"] is None and "--forecast" not in result["command"]
+    assert result["lr"] == pytest.approx(1, rel=0.1) and "no forecast" in capsys.readouterr().out

@@ -8,9 +8,10 @@ import parallel
 import param
 from config import Config, UserError
 from data.sources import get_hub_dataset, get_known_token_count, parse_mixture
+from optim import get_warmup_steps
 from support.formatting import format_count, format_table
 from training import hardware
-from training.flops import build_meta_model, count_parameters, count_run_flops
+from training.flops import build_meta_model, count_parameters, count_run_flops, count_sampled_classes
 from training.hardware import describe_hardware, select_device
 from training.memory import GiB, get_device_memory, plan_memory
 from training.resolve import fill_derived_settings, resolve_dtype
@@ -37,9 +38,7 @@ def print_dry_run(config: Config, gpu_name: str | None = None, gpu_count: int | 
     print(*format_table(table, 1), sep="\n")
 
     print(f"attention scale: {model.attention_scale:.4g}")
-    print(f"steps: {config.steps}")
-    print(f"tokens: {config.steps * config.tokens_per_step}")
-    print(f"epochs: {describe_epochs(config)}")
+    print(*summarize_run(config), sep="\n")
     print(f"FLOPs: {count_run_flops(config):.3g}")
     print(*describe_memory(config, gpu, gpu_count or 1), sep="\n")
     if gpu:
@@ -53,7 +52,27 @@ def print_dry_run(config: Config, gpu_name: str | None = None, gpu_count: int | 
     print(f"parameters: {count_parameters(model)}")
 
 
-def describe_epochs(config: Config) -> str:
+def summarize_run(config: Config, with_notes: bool = True) -> list[str]:
+    """`with_notes` adds what was read of each source, and what was skipped."""
+    model = build_meta_model(config)
+    block_count = count_parameters(model.blocks) + count_parameters(model.norm)
+    head_count = 0 if config.tie else count_parameters(model.head)
+    table_count = count_parameters(model) - block_count - head_count
+    class_count = count_sampled_classes(config)
+    return [
+        f"model: {config.arch}, width {config.width}, depth {config.depth}, heads of {config.head_dim}",
+        f"weights: {block_count:,} in blocks, {head_count:,} in the head, {table_count:,} in lookup tables",
+        f"tokenizer: {config.tokenizer}"
+        + (f", of which training samples {class_count:,} classes" if class_count else ""),
+        f"steps: {config.steps}",
+        f"batch: {config.batch_size} × {config.seq_len} tokens",
+        f"warmup: {get_warmup_steps(config)} steps",
+        f"tokens: {config.steps * config.tokens_per_step}",
+        f"epochs: {describe_epochs(config, with_notes)}",
+    ]
+
+
+def describe_epochs(config: Config, with_notes: bool) -> str:
     """Nothing is downloaded, so a hub dataset's size is known only if it has a name."""
     descriptions = []
     weights = parse_mixture(config.data) or {config.data: 1.0}
@@ -64,8 +83,8 @@ def describe_epochs(config: Config) -> str:
         try:
             if not get_hub_dataset(name):
                 corpus = data.open_corpus(replace(config, data=name))
-                counts = [data.count_unique_tokens(corpus).unique_token_count]
-                notes = f" ({'; '.join(corpus.notes)})"
+                counts = [data.count_unique_tokens(corpus)]
+                notes = f" ({'; '.join(corpus.notes)})" if with_notes else ""
             count = min(filter(None, counts), default=None)
             text = f"{used_count / count:.3g} of {count:,.0f} tokens{notes}" if count else "unknown before the download"
         except UserError as error:  # the other lines are still useful

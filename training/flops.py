@@ -31,6 +31,8 @@ from ops.rng import fork_rngs, seed_rngs
 from roles import find_roles
 
 MATMUL_ROLES = ("hidden", "output", "B", "C", "dt", "router")
+IRRELEVANT_SETTINGS: dict = dict(lr=AUTO, seed=0, steps=1, batch_size=1, warmup_steps=0, eval_every=1, out=None)
+IRRELEVANT_SETTINGS |= dict(fsdp=AUTO, shard_count=AUTO, micro_batch=AUTO)
 MIXERS = (
     layers.Attention,
     pythia.Attention,
@@ -43,10 +45,9 @@ MIXERS = (
 
 
 def build_meta_model(config: Config) -> Model:
-    """The model's shapes, with no storage. Configs that differ in LR or seed share it."""
-    config = replace(
-        config, lr=AUTO, seed=0, out=None, fsdp=AUTO, shard_count=AUTO, tokenizer=data.get_tokenizer_name(config)
-    )
+    """The model's shapes, with no storage. Configs that differ only in how long they run share it."""
+    config = replace(config, tokenizer=data.get_tokenizer_name(config), **IRRELEVANT_SETTINGS)
+    config = replace(config, dtype="float32") if config.dtype == "auto" else config
     return build_cached_meta_model(config, get_vocab_size(config.tokenizer))
 
 
@@ -70,11 +71,11 @@ def count_bigram_rows(model: Model) -> int:
     return 0 if model.bigram_embedding is None else model.bigram_embedding.num_embeddings
 
 
-def count_matmul_weights(model: Model) -> int:
-    """The weights of matmuls: the head's and every expert's, but not the lookup tables'."""
+@lru_cache(maxsize=256)
+def count_model_size(model: Model) -> int:
+    """N in a scaling law: the blocks' matmul weights, with every expert's. No table, and no head."""
     roles = find_roles(model, model.config)
-    tensors = [x for name, x in model.named_parameters() if roles[name].name in MATMUL_ROLES]
-    return sum(tensor.numel() for tensor in tensors) + model.head.weight.numel()
+    return sum(x.numel() for name, x in model.named_parameters() if roles[name].name in MATMUL_ROLES)
 
 
 def count_mixing_flops(layer: nn.Module, seq_len: int) -> int:
@@ -185,14 +186,15 @@ def has_fused_loss(meta_model: Model, device: str = "meta") -> bool:
 
 def count_sampled_classes(config: Config) -> int:
     """0 if the run trains on the full softmax."""
-    model = build_meta_model(replace(config, steps=1, batch_size=1, dtype="float32"))
+    model = build_meta_model(config)
     count = trainer.count_sampled_classes(model, config)
-    return count if count and has_fused_loss(model) else 0
+    head_config = replace(model.config, arch="F", width=64, depth=1, head_dim=64, expand="2")  # checked only once
+    return count if count and has_fused_loss(build_meta_model(head_config)) else 0
 
 
 def count_token_flops(config: Config) -> int:
     """The backward pass costs twice the forward pass."""
-    model = build_meta_model(replace(config, steps=1, batch_size=1, dtype="float32"))  # cached for any length
+    model = build_meta_model(config)
     flops: float = 2 * config.width * (count_sampled_classes(config) or len(model.head.weight))
     for (letter, block_config), count in Counter(list_block_types(model.config)).items():
         flops += count * count_block_flops(letter, block_config, tuple(map(tuple, BLOCKS[letter])))

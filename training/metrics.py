@@ -24,10 +24,13 @@ from trainer import compute_val_loss
 from training import hardware
 from training.checkpoint import save_checkpoint
 from training.flops import count_sampled_classes, count_step_flops, count_token_flops
+from training.resolve import parse_forecast
 from training.run import Run
 from training.tracking import Tracker
 
 DIVERGENCE_STEP_COUNT = 50  # this many steps in a row above DIVERGED_LOSS stop a run
+FORECAST_ERROR = 0.01  # of the loss, at the edge of a nominal 90% interval
+FORECAST_DECREASE_ERROR = 0.15  # and this fraction of the decrease that is still expected
 
 
 class Metrics:
@@ -53,6 +56,7 @@ class Metrics:
         flops_per_flush = 10**14 if config.device == "cuda" else 5 * 10**9  # about 0.1 s
         self.flush_interval = max(1, min(10, flops_per_flush // count_step_flops(config)))
         self.sampled_class_count = count_sampled_classes(config)
+        self.expected_losses = parse_forecast(config)
         self.progress_bar: tqdm | None = None
         gpu = hardware.identify_gpu() if config.device == "cuda" and config.dtype == "bfloat16" else None
         peak_flops = gpu and gpu.peak_flops * parallel.get_world_size()
@@ -82,9 +86,13 @@ class Metrics:
     def has_pending_metrics(self) -> bool:
         return bool(self.pending)
 
+    @property
+    def is_validation_due(self) -> bool:
+        return self.step % self.config.eval_every == 0 or self.step in self.expected_losses
+
     def add_step(self, step_metrics: dict[str, Tensor]) -> None:
         self.pending.append(step_metrics)
-        is_periodic = self.step % self.flush_interval == 0 or self.step % self.config.eval_every == 0
+        is_periodic = self.step % self.flush_interval == 0 or self.is_validation_due
         # Several ranks must flush at the same step.
         is_signaled = self.signals and parallel.get_world_size() == 1
         if is_periodic or is_signaled or self.step in (self.branch_step, self.config.steps):
@@ -97,6 +105,13 @@ class Metrics:
         self.log[-1]["val_loss"] = sum(x.weight * losses[x.name] for x in components)
         if self.run.corpus.components and not self.config.val_data:
             self.log[-1]["val_loss_by_source"] = losses
+        if self.step in self.expected_losses and self.step < self.config.steps:
+            # The rest of the run is expected to lower the loss by the same factor as in its proxy.
+            factor = self.expected_losses[self.config.steps] / self.expected_losses[self.step]
+            forecast = factor * self.log[-1]["val_loss"]
+            error = FORECAST_ERROR + FORECAST_DECREASE_ERROR * abs(math.log(factor))
+            self.log[-1]["forecast"] = forecast
+            self.log[-1]["forecast_range"] = [forecast * (1 - error), forecast * (1 + error)]
 
     def flush_pending(self) -> None:
         """Move the pending steps into the log. All ranks get the same values, and decide alike."""
@@ -152,6 +167,11 @@ class Metrics:
         status = f"{loss_name} {self.log[-1]['loss']:.3f}, {self.throughputs[-1]:,.0f} tokens/s"
         if "mfu" in self.log[-1]:
             status += f", MFU {self.log[-1]['mfu']:.0%}"
+        lines = [self.log[step - 1] for step in self.expected_losses if step <= min(self.step, self.config.steps - 1)]
+        if lines and "forecast" in lines[-1]:
+            status += ", forecast {forecast:.3f} [{forecast_range[0]:.3f}, {forecast_range[1]:.3f}]".format(**lines[-1])
+        elif self.expected_losses:
+            status += f", forecast {self.expected_losses[self.config.steps]:.3f} from the proxies"
         self.progress_bar.set_postfix_str(status, refresh=False)
         self.progress_bar.update(self.step - self.progress_bar.n)
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import re
 import sys
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,7 @@ def resolve_config(config: Config, record: dict | None = None) -> Config:
     """Fill in and validate `config` for this machine. A resumed run keeps its `record`'s values."""
     config = replace(fill_derived_settings(config), device=select_device(config.device))
     check_tracker_installed(config.track)
+    parse_forecast(config)
     missing_dependency = find_missing_compile_dependency(config.device)
     if config.compile and missing_dependency:
         raise UserError(f"--compile needs {missing_dependency}")
@@ -72,6 +74,14 @@ def fill_derived_settings(config: Config) -> Config:
     if config.tokens_per_parameter:
         steps = math.ceil(config.tokens_per_parameter * parameter_count / config.tokens_per_step)
     return replace(config, steps=steps, lr=param.get_base_lr(config), tokenizer=data.get_tokenizer_name(config))
+
+
+def parse_forecast(config: Config) -> dict[int, float]:
+    """Step → the validation loss that --forecast expects there."""
+    texts = config.forecast.split(",") if config.forecast else []
+    if not all(re.fullmatch(r"\d+(\.\d+)?(e-\d+)?", text) and float(text) > 0 for text in texts):
+        raise UserError(f"--forecast {config.forecast}: expected positive losses, as in 3.1,2.8,2.6")
+    return {math.ceil(config.steps * part / len(texts)): float(text) for part, text in enumerate(texts, 1)}
 
 
 def should_compile(config: Config) -> bool:

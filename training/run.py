@@ -32,7 +32,7 @@ from support.files import get_cache_directory, read_json, write_json, write_text
 from training.checkpoint import read_checkpoint, remove_unused_shards
 from training.flops import (
     build_meta_model,
-    count_matmul_weights,
+    count_model_size,
     count_parameters,
     count_sampled_classes,
     count_step_flops,
@@ -179,7 +179,7 @@ def finish_run(run: Run, result: dict) -> None:
     config = run.config
     result["bits_per_byte"] = result["val_loss"] * run.bits_per_nat if result["status"] == "done" else None
     result["parameters"] = count_parameters(build_meta_model(config))
-    result["model_size"] = count_matmul_weights(build_meta_model(config))  # N in a scaling law
+    result["model_size"] = count_model_size(build_meta_model(config))
     result |= count_totals(config, result["steps"])
     result["epochs"] = data.count_epochs(run.corpus, config)
     if run.corpus.components:
