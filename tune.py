@@ -139,7 +139,9 @@ def tune(
     recommendation = best | dict(cost=cost, notes=notes, figure=str(directory.path / "tune.png"), runners_up=runners_up)
     from analysis import plots  # slow to import, and the workers do not need it
 
-    curves = {count_run_flops(x): c for x, c in result.search.curves.items() if len(c) > 1 or x == result.top_proxy}
+    curves: dict = {
+        count_run_flops(x): c for x, c in result.search.curves.items() if len(c) > 1 or x == result.top_proxy
+    }
     estimates = result.search.predict_lr(result.runs[0]), result.predict_loss(plan, result.runs[0])
     with hold_lock(directory.path / ".lock"):
         plots.plot_tuning(directory.path / "tune.png", curves, count_run_flops(result.runs[0]), *estimates)

@@ -47,7 +47,7 @@ class Verdict(NamedTuple):
 
 
 def decide_verdict(runs: list[Run], axis: str) -> Verdict:
-    """The first rule that applies decides. docs/transfer.md has them as a table."""
+    """The first rule that applies decides."""
     cells = group_by_cell(runs)
     curves = compute_mean_curves(runs)
     if len(curves) < 2:

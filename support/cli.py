@@ -115,7 +115,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def format_default(config_field: Field) -> str:
-    """A setting's default, for --help and the reference. Empty if its help explains it."""
+    """A setting's default, for --help. Empty if its help explains it."""
     paper, fast = (RECIPES[recipe].get(config_field.name, config_field.default) for recipe in ("paper", "fast"))
     paper_text = "" if paper is None else str(paper).lower() if type(paper) is bool else str(paper)
     return paper_text if fast == paper else f"{paper_text or 'none'}; fast: {str(fast).lower()}"

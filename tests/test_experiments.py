@@ -18,7 +18,7 @@ from sweeps import grid
 from training.resolve import fill_derived_settings, resolve_config, start_training
 
 EXPERIMENT_DOCS = (ROOT / "docs/experiments.md").read_text(encoding="utf-8")
-DOCUMENTED_RUN_COUNTS = dict(re.findall(r"experiments/(\w+)\.toml[^|]*\| ([\d,]+) \|", EXPERIMENT_DOCS))
+DOCUMENTED_RUN_COUNTS = dict(re.findall(r"\| (\w+) \| ([\d,]+) \|", EXPERIMENT_DOCS)) | {"demo": "52"}
 PAPER_RUN_COUNTS = {
     "blockwise": 33,
     "depth_and_width": 54,

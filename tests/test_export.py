@@ -38,7 +38,7 @@ from training.checkpoint import load_model
 WRAPPER = "Nanohybrid"
 STOCK_CLASSES = {"T": "Mistral", "M": "Mamba", "N": "Mamba2", "P": "GPTNeoX"}
 FULL_ATTENTION_CLASSES = ("GPTNeoX", "NemotronH", "FalconH1")
-STOCK_SETTINGS = {"key_shift": False, "value_embedding": False, "bigram_rows": 0}  # as in the changelog
+STOCK_SETTINGS = dict(key_shift=False, attention_gate=False, value_embedding=False, bigram_rows=0)  # as in the docs
 OTHER_LETTERS = "".join(letter for letter in BLOCKS if letter not in STOCK_CLASSES)
 CASES = [({"arch": letter}, class_prefix) for letter, class_prefix in STOCK_CLASSES.items()] + [
     ({"arch": OTHER_LETTERS, "depth": len(OTHER_LETTERS)}, WRAPPER),

@@ -8,16 +8,14 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 from conftest import ROOT, copy_checkout, format_flags, make_squares_text, make_tiny_config, read_log
 
-from config import Config, format_flag, parse_annotation
 from install.__main__ import COMMANDS
 from install.build import PACKAGE_DIRECTORIES
-from support.cli import Parser, format_default
+from support.cli import Parser
 from support.identity import RUN_MODULES
 
 SOURCE_PATHS = [*ROOT.glob("*.py"), *(path for name in PACKAGE_DIRECTORIES for path in (ROOT / name).rglob("*.py"))]
@@ -100,20 +98,6 @@ def test_source_uses_no_private_torch_api():
         source = path.read_text(encoding="utf-8")
         private_names = re.findall(r"\btorch(?:\.[a-zA-Z]\w*)*\._(?!_|foreach_|dynamo\.config)\w+", source)
         assert not private_names, path
-
-
-def format_flag_table():
-    lines = ["| Flag | Default | Meaning |", "|---|---|---|"]
-    for field in fields(Config):
-        choices = ", ".join(f"`{choice}`" for choice in parse_annotation(field.type)[1])
-        meaning = field.metadata["help"] + (f". One of {choices}" if choices else "")
-        lines.append(f"| `{format_flag(field.name)}` | {format_default(field)} | {meaning} |")
-    return "\n".join(lines)
-
-
-def test_reference_flag_table_matches_config():
-    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
-    assert format_flag_table() + "\n\n" in reference, f"docs/reference.md needs this table:\n{format_flag_table()}"
 
 
 def test_doc_links_resolve():

@@ -134,7 +134,7 @@ def test_micro_batch_is_halved_until_it_fits(tmp_path, monkeypatch):
     train(replace(config, out=tmp_path / "expected", micro_batch=2), quiet=True)
     call_count = 0
 
-    def forward(model, tokens, targets, recorder=None, original=Model.forward):
+    def forward(model, tokens, targets, recorder=None, sample=(), original=Model.forward):
         """Eight rows never fit, and four fit only until the optimizer has its state."""
         nonlocal call_count
         call_count += 1

@@ -290,7 +290,7 @@ def test_fast_attention_matches_its_equations_in_float64():
     torch.nn.init.normal_(model.bigram_embedding.weight)
     tokens = torch.tensor([5, 9, 7, 5, 9, 9, 5])
 
-    rows = hash_bigrams(tokens[None], None)[0] % config.bigram_rows
+    rows = hash_bigrams(tokens[None], None)[0] % 16384
     assert rows[1] == rows[4] and len(set(rows.tolist())) == 6  # only the pair 5 9 repeats
     x = model.embedding.weight[tokens] + model.bigram_embedding.weight[rows]
     h = model.blocks[0].norms[0](x)
@@ -298,7 +298,8 @@ def test_fast_attention_matches_its_equations_in_float64():
     v = (layer.v(h) + model.value_embedding.weight[tokens, :16]).view(7, 4, 4)
     k = torch.stack([(1 - layer.key_shift) * k[t] + (layer.key_shift * k[t - 1] if t else 0) for t in range(7)])
     y = [(k[: t + 1, i // 2] @ q[t, i] / 2).softmax(0) @ v[: t + 1, i // 2] for t in range(7) for i in range(8)]
-    expected = model.head(model.norm(x + layer.out(torch.stack(y).view(7, 32))))
+    gates = 2 / (1 + (-h @ layer.gate.weight.T).exp())
+    expected = model.head(model.norm(x + layer.out((gates.view(56, 1) * torch.stack(y)).view(7, 32))))
     torch.testing.assert_close(model.logits(tokens[None])[0], expected)
     cache = {}
     torch.testing.assert_close(torch.cat([model.logits(token[None, None], cache)[0] for token in tokens]), expected)

@@ -28,8 +28,11 @@ CONFIG = make_tiny_config(
 )
 CONFIG = replace(CONFIG, allow_code_change=True)  # the upgrade step
 FAST_CONFIG = make_tiny_config(**vars(CONFIG) | dict.fromkeys(RECIPES["fast"]) | dict(recipe="fast", warmup_steps=2))
-EARLIER_FAST_CONFIG = replace(FAST_CONFIG, key_shift=False, value_embedding=False, bigram_rows=0, mimetic_init=False)
-SHARDED_CONFIG = replace(FAST_CONFIG, arch="M", depth=1, bigram_rows=8, out="sharded")
+FAST_CONFIG_0_4 = replace(FAST_CONFIG, sampled_softmax=False, attention_gate=False, bigram_rows=16384)
+EARLIER_FAST_CONFIG = replace(
+    FAST_CONFIG_0_4, key_shift=False, value_embedding=False, bigram_rows=0, mimetic_init=False
+)
+SHARDED_CONFIG = replace(FAST_CONFIG_0_4, arch="M", depth=1, bigram_rows=8, out="sharded")
 # The losses that those releases gave for uninterrupted runs.
 VAL_LOSS = 1.719529
 REPEATS_VAL_LOSS = 2.191738
