@@ -18,10 +18,10 @@ install: .venv/installed
 demo: .venv/installed
 	$(BIN)/python sweep.py experiments/demo.toml
 
-# The papers' questions, 1 to 8, are analyzed on training loss, as in the papers.
+# Sections 1 to 6 of docs/results.md are analyzed on training loss, as in the papers.
 results: .venv/installed
 	for design in results/*.toml; do \
-	    loss=$$(grep -qE '^# Questions? [1-8]\b' $$design && echo loss || echo val_loss); \
+	    loss=$$(grep -qE '^# Sections? [1-6]\b' $$design && echo loss || echo val_loss); \
 	    $(BIN)/python analyze.py $${design%.toml} --loss $$loss || exit; \
 	done
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Question 13: tune.py on five targets, at its default budget. results/tuning.toml and tuning_sp.toml then train the targets themselves.
+# Section 11: tune.py on five targets, at its default budget. results/tuning.toml and tuning_sp.toml then train the targets themselves.
+# Its tables are from release 0.4.0, whose proxies differ.
 # The two `fast` targets use --muon-steps 5, not the default of 3.
 plain="--key-shift false --mimetic-init false --value-embedding false --bigram-rows 0"
 tune() { python tune.py --head-dim 32 --seq-len 96 --seed 11 --val-tokens 49152 --json $plain "$@"; }
