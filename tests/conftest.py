@@ -13,6 +13,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+if not torch.cuda.is_available():  # before torch's FLOP counter imports Triton
+    os.environ["TRITON_INTERPRET"] = "1"
+
 import batches
 import trainer
 from config import EXECUTION_SETTINGS, Config, UserError, get_non_default_settings, get_settings
@@ -27,8 +30,6 @@ SHARED_DATA_DIRECTORY = ROOT.parent / "shared" / "data"
 os.environ["WANDB_MODE"] = "offline"
 HF_MODULES_DIRECTORY = tempfile.TemporaryDirectory()  # transformers copies an export's source into it
 os.environ["HF_MODULES_CACHE"] = HF_MODULES_DIRECTORY.name
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 if SHARED_DATA_DIRECTORY.exists():
     os.environ["TIKTOKEN_CACHE_DIR"] = str(SHARED_DATA_DIRECTORY / "tiktoken_cache")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already use every core
