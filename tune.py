@@ -121,7 +121,7 @@ def tune(
     proxies = {fill_derived_settings(x): count for x, count in plan.list_expected_proxies().items()}
     task = build_language_model_task(origin=origin)
     directory = open_sweep(out, "tune-*", list(proxies), task, [*map(fill_derived_settings, plan.list_initial_runs())])
-    with open_scheduler(directory, list(proxies), workers, max(3, plan.count_rivals())) as scheduler:
+    with open_scheduler(directory, list(proxies), workers, max(3, plan.count_alternatives())) as scheduler:
         scheduler.label_names = ["arch", *SIZE_NAMES, "lr"]
         scheduler.start_progress_bar(sum(count * scheduler.estimate_cost(x) for x, count in proxies.items()))
         result = tuning.run_proxies(plan, scheduler.compute_val_losses)
@@ -201,7 +201,7 @@ def format_plan(plan: tuning.Plan, rates: tuple[float, float], hardware_name: st
         sizes = [str(getattr(config, name)) for name in SIZE_NAMES]
         table.append([config.arch, *sizes, f"{count_run_flops(config):.2g}", "1" if count == 1 else "3 or more"])
     return [
-        "The provisional run, which the proxies may change:" if plan.count_rivals() else "The run:",
+        "The provisional run, which the proxies may change:" if plan.count_alternatives() else "The run:",
         *(f"  {line}" for line in summarize_run(fill_derived_settings(run), with_notes)),
         f"  FLOPs: {run_flops:.3g}, and at most {plan.budget:.3g} for the proxies",
         f"  hours: {run_flops / rates[0] / 3600:.3g}, and {plan.budget / rates[1] / 3600:.3g} for the proxies, "
@@ -245,7 +245,7 @@ def list_assumptions(plan: tuning.Plan, result: tuning.Result) -> list[str]:
         f"the loss and the best LR follow their trends up to {ratio:.0f}× the largest proxy's FLOPs",
         f"the proxies had one seed each, and no other setting was tuned, such as the weight decay {run.weight_decay:g}",
     ]
-    if plan.count_rivals():
+    if plan.count_alternatives():
         notes.append("the depth follows from the width, and the batch size from the tokens, unless they were given")
     if any(config.head_dim != run.head_dim for config in result.search.curves):
         notes.append(f"the proxies' other head sizes behave like head_dim {run.head_dim}")

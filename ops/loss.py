@@ -46,7 +46,7 @@ def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, sample
     rows = F.embedding(torch.cat([classes, targets.masked_fill(is_ignored, 0)]), weight)
     class_rows, target_rows = rows.split([len(classes), len(targets)])
     target_logits = (hidden * target_rows).sum(1).to(hidden.dtype)
-    # A target that was not sampled uses the last column, which is spare.
+    # A target that was not sampled uses the last column, whose bias is -inf.
     columns = torch.searchsorted(classes[:-1], targets.contiguous())
     columns = torch.where(classes[columns] == targets, columns, len(classes) - 1)
     columns = columns.masked_fill(is_ignored, IGNORE_INDEX)

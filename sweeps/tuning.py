@@ -1,9 +1,9 @@
 """tune.py's method: train proxies of a run, and extrapolate its best LR, its sizes and its loss.
 
 The proxies have a few levels of compute, a factor of 4 apart. Each lower level has an LR search on
-a proxy of the leading run. If there is a choice of runs, the level also trains a larger and a
-smaller model and the other patterns, and a scaling law of all the proxies so far selects the next
-leader. The top level is one proxy of the leader, whose loss curve the run's own is compared with.
+a proxy of the best run so far. If there is a choice of runs, the level also trains a larger and a
+smaller model and the other patterns, and a scaling law of all the proxies ranks the runs again.
+The top level is one proxy of the best run, whose loss curve the run's own is compared with.
 """
 
 import math
@@ -35,23 +35,25 @@ class Plan(NamedTuple):
         """Each pattern's provisional run."""
         return [min(runs, key=get_distance_from_prior) for runs in self.candidates]
 
-    def list_rivals(self, leader: Config, runs: list[Config], flops: float) -> list[Config]:
-        """The proxies that a lower level trains once each, beside the leader's."""
-        factors = TOKEN_FACTORS if max(map(len, self.candidates)) > 1 else ()
-        rivals = [sizing.build_proxy(leader, flops, self.is_fine_tuning, factor) for factor in factors]
-        rivals += [sizing.build_proxy(run, flops, self.is_fine_tuning) for run in runs if run != leader]
-        return list(dict.fromkeys(filter(None, rivals)))
+    def list_token_factors(self) -> tuple[float, ...]:
+        return TOKEN_FACTORS if max(map(len, self.candidates)) > 1 else ()
 
-    def count_rivals(self) -> int:
-        return len(self.candidates) - 1 + len(TOKEN_FACTORS) * (max(map(len, self.candidates)) > 1)
+    def list_alternatives(self, runs: list[Config], flops: float) -> list[Config]:
+        """The proxies that a lower level trains once each: other sizes of runs[0], and the other runs."""
+        proxies = [sizing.build_proxy(runs[0], flops, self.is_fine_tuning, x) for x in self.list_token_factors()]
+        proxies += [sizing.build_proxy(run, flops, self.is_fine_tuning) for run in runs[1:]]
+        return list(dict.fromkeys(filter(None, proxies)))
+
+    def count_alternatives(self) -> int:
+        return len(self.list_token_factors()) + len(self.candidates) - 1
 
     def list_expected_proxies(self) -> dict[Config, float]:
-        """Each proxy's expected number of runs, if the first provisional run stays the leader."""
+        """Each proxy's expected number of runs, if the first provisional run stays the best."""
         runs = self.list_initial_runs()
         counts: dict = {}
         for flops in self.levels:
             is_top = flops == self.levels[-1]
-            counts |= dict.fromkeys([] if is_top else self.list_rivals(runs[0], runs, flops), 1)
+            counts |= dict.fromkeys([] if is_top else self.list_alternatives(runs, flops), 1)
             counts[sizing.build_proxy(runs[0], flops, self.is_fine_tuning)] = 1 if is_top else EXPECTED_TRIAL_COUNT
         return counts
 
@@ -81,7 +83,7 @@ def plan_levels(plan: Plan) -> list[float]:
     runs = plan.list_initial_runs()
     for level_count in range(MAX_LEVEL_COUNT, 1, -1):
         ratios = [LEVEL_RATIO**exponent for exponent in range(1 - level_count, 1)]
-        top_flops = plan.budget / (1 + (EXPECTED_TRIAL_COUNT + plan.count_rivals()) * sum(ratios[:-1]))
+        top_flops = plan.budget / (1 + (EXPECTED_TRIAL_COUNT + plan.count_alternatives()) * sum(ratios[:-1]))
         levels = [ratio * min(top_flops, count_run_flops(runs[0]) / 2) for ratio in ratios]
         if all(sizing.build_proxy(run, levels[0], plan.is_fine_tuning) for run in runs):
             return levels
@@ -91,15 +93,16 @@ def plan_levels(plan: Plan) -> list[float]:
 def run_proxies(plan: Plan, evaluate: Evaluate) -> Result:
     search = LRSearch(evaluate)
     runs = plan.list_initial_runs()
+    alternative_count = plan.count_alternatives()
     *lower_levels, top_flops = plan.levels
     for index, flops in enumerate(lower_levels):
         proxy = sizing.build_proxy(runs[0], flops, plan.is_fine_tuning)
         if proxy is None:
             continue
         # Further LRs may take the top level's FLOPs, but none of the other levels'.
-        reserved_flops = (3 + plan.count_rivals()) * sum(lower_levels[index + 1 :]) + plan.count_rivals() * flops
+        reserved_flops = (3 + alternative_count) * sum(lower_levels[index + 1 :]) + alternative_count * flops
         search.tune_proxy(proxy, int((plan.budget - search.count_spent_flops() - reserved_flops) / flops))
-        search.train_proxies([x for x in plan.list_rivals(runs[0], runs, flops) if x != proxy])
+        search.train_proxies([x for x in plan.list_alternatives(runs, flops) if x != proxy])
         runs, law = choose_runs(plan, search)
 
     top_flops = min(1.2 * top_flops, plan.budget - search.count_spent_flops())

@@ -188,8 +188,10 @@ def count_sampled_classes(config: Config) -> int:
     """0 if the run trains on the full softmax."""
     model = build_meta_model(config)
     count = trainer.count_sampled_classes(model, config)
+    if not count:
+        return 0
     head_config = replace(model.config, arch="F", width=64, depth=1, head_dim=64, expand="2")  # checked only once
-    return count if count and has_fused_loss(build_meta_model(head_config)) else 0
+    return count if has_fused_loss(build_meta_model(head_config)) else 0
 
 
 def count_token_flops(config: Config) -> int:
