@@ -5,7 +5,7 @@ import io
 import pickle
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -83,8 +83,9 @@ def upgrade_manifest(record: dict) -> dict:
     if "runs" in record:  # a probe listed its runs without their names
         manifest["runs"] = {}
         for settings in record["runs"]:
-            # A name omits its release's defaults.
-            config = config_from_record({k: x for k, x in settings.items() if (k, x) != ("bigram_rows", 16384)})
+            config = config_from_record(settings)
+            if (config.recipe, config.bigram_rows) == ("fast", 16384):  # a name omits its release's defaults
+                config = replace(config, bigram_rows=None)
             hashes = [text["hash"] for text in texts if is_same_text_source(text, describe_text(config))]
             name = format_run_name(config, hashes[0] if hashes and not has_format_1_names(record) else None)
             manifest["runs"][name] = upgrade_settings(settings)
