@@ -32,7 +32,7 @@ def test_hash_covers_the_core_one_run_and_loaded_modules_but_no_library():
     ]
     assert {path.relative_to(ROOT).as_posix() for path in expected} <= names
     assert {"trainer.py", "scan.py", "sample.py", "sweep.py", "tests/conftest.py"} <= names
-    assert all((ROOT / name).exists() for name in names)
+    assert not any(name.startswith(("torch/", "numpy/", "json/", ".venv/")) for name in names)
     top_level_names = {path.stem for path in ROOT.glob("*.py")} | set(PACKAGE_DIRECTORIES)
     assert top_level_names - {*identity.RUN_MODULES, *identity.TOOL_MODULES} == {"experiments"}
 
