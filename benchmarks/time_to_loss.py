@@ -57,6 +57,8 @@ def build_time_to_loss_rows(config: Config) -> Rows:
         f"in matmuls {count_model_size(model) + model.head.weight.numel():,} against {peer.num_matmul_params():,}"
     )
     peer_name = f"nanochat, compiled, LRs × {best_factor:g}"
+    if best_factor in (min(peer_losses), max(peer_losses)):
+        peer_name += ", which is on the edge of the search"
     yield f"one step of {config.arch}: {sizes}", {"ours": seconds["ours"], peer_name: seconds["peer"]}
     steps = f"{step_count:.0f} steps against {config.steps}, a lead of {config.steps / step_count:.2f}×"
     totals = {"ours": step_count * seconds["ours"], peer_name: config.steps * seconds["peer"]}

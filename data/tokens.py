@@ -141,16 +141,24 @@ def read_chat_template(name: str) -> str:
     path = Path(name).expanduser()
     if not is_custom(name) or (path.is_file() and path.name != "tokenizer.json"):
         return ""
-    directory = path.parent if path.is_file() else path
-    if not path.exists():
-        import huggingface_hub
+    if path.exists():
+        return read_template_files(path.parent if path.is_file() else path)
+    try:
+        return json.loads(read_cached_vocabulary(f"{name}/template", lambda _: download_chat_template(name)))
+    except OSError:  # training must work offline, from the cached vocabulary
+        print(f"--tokenizer {name}: cannot reach the hub, so an export will have no chat template", file=sys.stderr)
+        return ""
 
-        try:
-            directory = Path(
-                huggingface_hub.snapshot_download(name, allow_patterns=[TEMPLATE_NAME, "tokenizer_config.json"])
-            )
-        except OSError:  # training must work offline, from the cached vocabulary
-            print(f"--tokenizer {name}: cannot reach the hub, so an export will have no chat template", file=sys.stderr)
+
+def download_chat_template(repository: str) -> str:
+    """As a JSON string."""
+    import huggingface_hub
+
+    directory = huggingface_hub.snapshot_download(repository, allow_patterns=[TEMPLATE_NAME, "tokenizer_config.json"])
+    return json.dumps(read_template_files(Path(directory)))
+
+
+def read_template_files(directory: Path) -> str:
     if (directory / TEMPLATE_NAME).exists():
         return (directory / TEMPLATE_NAME).read_text(encoding="utf-8-sig")
     config_path = directory / "tokenizer_config.json"

@@ -202,45 +202,46 @@ def describe_source(path: Path) -> list[str]:
     return list(dict.fromkeys(paragraphs))
 
 
-def write_report(groups: list[Group], path: Path, output_directory: Path) -> None:
+def write_report(groups: list[Group], path: Path, report_path: Path) -> None:
     from analysis import plots  # slow import, not needed for --json
 
     logs = []
     for group in groups:
         best_runs = {size: group.find_row(size, find_optimum(curve)).get("run") for size, curve in group.curves.items()}
         logs.append({size: read_loss_curve(path / "runs" / name) for size, name in best_runs.items() if name})
-    with hold_lock(output_directory / ".lock"):
-        figure_names = plots.plot_transfer_figures(groups, logs, output_directory)
-        write_text(output_directory / "report.md", format_markdown(groups, describe_source(path), figure_names))
+    with hold_lock(report_path.with_name(".lock")):
+        figure_names = plots.plot_transfer_figures(groups, logs, report_path.parent)
+        write_text(report_path, format_markdown(groups, describe_source(path), figure_names))
 
 
-def write_law_report(groups: list[Group], path: Path, output_directory: Path) -> None:
+def write_law_report(groups: list[Group], path: Path, report_path: Path) -> None:
     from analysis import plots
 
     panels = {group.title: group.scaling_law for group in groups if group.scaling_law}
     paragraphs = [LAW_TITLE, *map(escape_markdown, describe_source(path))]
     paragraphs.append("\n".join(f"    {line}" for line in format_scaling_laws(groups).splitlines()))
-    with hold_lock(output_directory / ".lock"):
+    with hold_lock(report_path.with_name(".lock")):
         if panels:
-            plots.plot_isoflop(output_directory / "isoflop.png", panels)
+            plots.plot_isoflop(report_path.with_name("isoflop.png"), panels)
             paragraphs.append("![The runs and the law, along lines of equal compute](isoflop.png)")
-        write_text(output_directory / "report.md", "\n\n".join(paragraphs) + "\n")
+        write_text(report_path, "\n\n".join(paragraphs) + "\n")
 
 
 def run_analysis(path: Path, out: Path | None = None, as_json: bool = False, **options: Any) -> list[Group]:
     """Print the analysis. The report goes to `out`, or without `as_json` into `path`."""
     output_directory = out or (path if path.is_dir() and not as_json else None)
-    report_path = (output_directory or path) / "report.md"
+    has_law = options.get("scaling_law")
+    is_second_report = has_law and not out  # the sweep has its own report.md
+    report_path = (output_directory or path) / ("scaling_law.md" if is_second_report else "report.md")
     titles = TITLE.encode(), LAW_TITLE.encode()
     if output_directory and report_path.exists() and not report_path.read_bytes().startswith(titles):
         raise UserError(f"{report_path} was not written by analyze.py: move it, or choose another --out")
     groups = analyse(path, **options)
-    has_law = options.get("scaling_law")
     text = format_scaling_laws(groups) if has_law else format_text(groups)
     print(to_json([group.summary for group in groups], indent=1) if as_json else text)
     if output_directory:
         try:
-            (write_law_report if has_law else write_report)(groups, path, output_directory)
+            (write_law_report if has_law else write_report)(groups, path, report_path)
             print(f"\nreport and figures: {report_path}", file=sys.stderr if as_json else sys.stdout)
         except OSError as error:
             if out:

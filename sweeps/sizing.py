@@ -23,7 +23,8 @@ from support.files import get_cache_directory, hash_repr, read_json, write_json
 from support.identity import get_source_hashes
 from sweeps.grid import get_min_depth
 from training.flops import build_meta_model, count_model_size, count_step_flops, count_token_flops
-from training.hardware import describe_hardware, use_threads
+from training.hardware import describe_hardware, select_device, use_threads
+from training.memory import estimate_model_bytes, get_device_memory
 from training.resolve import resolve_config, start_training
 
 INITIAL_TOKENS_PER_PARAMETER = 20
@@ -141,10 +142,14 @@ def build_proxy(run: Config, flops: float, is_fine_tuning: bool, token_factor: f
 
 def get_flop_rate(config: Config) -> float:
     """FLOP/s on this machine's device. It is cached, so that the same command has the same plan."""
-    try:
-        config = resolve_config(config)
-    except UserError as error:
-        raise UserError(f"the run cannot be timed on one device ({error}): pass --gpu or --flops") from None
+    # A model that has to be sharded is timed at a width that fits one device.
+    max_bytes = get_device_memory(select_device(config.device)) / 2
+    while estimate_model_bytes(config) > max_bytes:
+        narrower = resize_model(config, config.width / 2**0.5, config.depth)
+        if narrower.width >= config.width:
+            raise UserError("no width of this model can be timed on one device: pass --gpu or --flops")
+        config = narrower
+    config = resolve_config(config)
     key = [get_settings(config), config.threads, describe_hardware(config.device), get_source_hashes()]
     path = get_cache_directory() / f"throughput-{hash_repr(key, 16)}.json"
     if not path.exists():

@@ -17,7 +17,7 @@ import layers
 import train
 from analysis.extrapolate import discount_repeats
 from analysis.tables import format_csv
-from analyze import analyse
+from analyze import analyse, run_analysis
 from config import Config, UserError
 from support import cli
 from support.directories import write_result
@@ -106,6 +106,14 @@ def test_law_recovers_known_coefficients_from_a_table_without_lrs(tmp_path):
         assert law[name]["low"] < expected < law[name]["high"], name
     assert summary["target"]["loss"]["predicted"] == pytest.approx(compute_chinchilla_loss(**TARGET), rel=0.002)
     assert (tmp_path / "isoflop.png").exists() and "loss at the target" in (tmp_path / "report.md").read_text("utf-8")
+
+
+def test_law_keeps_the_report_of_its_sweep(tmp_path):
+    write_law_table(tmp_path / "results.csv")
+    (tmp_path / "report.md").write_text("# Learning-rate transfer")
+    run_analysis(tmp_path, scaling_law=True)
+    assert (tmp_path / "report.md").read_text() == "# Learning-rate transfer"
+    assert "isoflop.png" in (tmp_path / "scaling_law.md").read_text("utf-8")
 
 
 def test_law_interval_covers_the_true_loss_on_noisy_tables(tmp_path):
@@ -273,6 +281,13 @@ def test_hours_on_this_device_use_a_cached_measurement(monkeypatch):
     assert 1e8 < min(rates[0]) < 1e13
     monkeypatch.setattr(sizing, "measure_flop_rate", None)
     assert estimate_rates([config], 1e-3, None, 0.25, set()) == rates
+
+
+def test_model_that_does_not_fit_one_device_is_timed_at_a_smaller_width(monkeypatch):
+    monkeypatch.setattr(sizing, "get_device_memory", lambda device: 10**8)
+    monkeypatch.setattr(sizing, "measure_flop_rate", lambda config: config.width)
+    config = Config(arch="T", width=4096, depth=2, seq_len=32, device="cpu", threads=1)
+    assert 128 <= sizing.get_flop_rate(config) <= 384  # 24 width² weights, of 16 bytes each, in 50 MB
 
 
 @pytest.mark.parametrize(

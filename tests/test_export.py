@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+from unittest import mock
 
 import pytest
 import torch
@@ -26,7 +27,7 @@ from transformers import AutoTokenizer
 import export as export_command
 import layers
 from config import UserError
-from data.tokens import get_tokenizer
+from data.tokens import get_tokenizer, read_chat_template
 from export import export
 from interop import wrapper, writer
 from interop.writer import convert_tokenizer
@@ -312,6 +313,13 @@ def test_chat_template_is_kept(tmp_path):
     export(tmp_path / "extended", tmp_path / "export")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "export")
     assert tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "[hi]"
+
+
+def test_chat_template_of_a_hub_tokenizer_is_downloaded_once(tmp_path):
+    (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
+    with mock.patch("huggingface_hub.snapshot_download", return_value=tmp_path) as download:
+        assert [read_chat_template("mock/tokenizer") for _ in range(2)] == ["{{ messages }}"] * 2
+    assert download.call_count == 1
 
 
 @pytest.mark.parametrize(
