@@ -21,14 +21,14 @@ RECIPE: Any = None  # taken from RECIPES
 # `paper` follows the hybrid study. `fast` is ours: see param.py and docs/results.md.
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": dict(
-        key_shift=False, attention_gate=False, value_embedding=False, bigram_rows=0, mimetic_init=False,
+        key_shift=False, attention_gate=False, value_embedding=False, bigram_rows=0,
         scheme="mup", zero_out=False, depth_power=0.0, batch_power=0.0, steps_power=0.0,
         optimizer="adamw", beta1=0.9, beta2=0.95, muon_momentum=0.95, muon_steps=5, even_rows=False,
         decay_rule="coupled", sampled_softmax=False,
         schedule="cosine", warmup_steps=None, cooldown=0.2,
     ),
     "fast": dict(
-        key_shift=True, attention_gate=True, value_embedding=True, bigram_rows=None, mimetic_init=True,
+        key_shift=True, attention_gate=True, value_embedding=True, bigram_rows=None,
         scheme="mup-tuned", zero_out=True, depth_power=1.0, batch_power=0.2, steps_power=0.2,
         optimizer="muon", beta1=0.8, beta2=0.99, muon_momentum=0.8, muon_steps=3, even_rows=True,
         decay_rule="timescale", sampled_softmax=True,
@@ -91,8 +91,8 @@ class Config:
     base_width: int = ablation(128, "under mup-textbook, the norms' LR is η / base_width", 1, 2**20)
     switch_step: int | None = ablation(None, "the step at which the embedding's LR switches between η and η/d", 0)
     freeze_embedding: bool = ablation(False, "do not train the embedding")
+    mimetic_init: bool = ablation(False, "initialize attention's key projection as a copy of its query projection")
     zero_out: bool = training(RECIPE, "initialize each layer's output projection to zero")
-    mimetic_init: bool = training(RECIPE, "initialize attention's key projection as a copy of its query projection")
     depth_power: float = training(RECIPE, "the output projections' LR scales as depth^-depth_power", -2, 2)
     batch_power: float = training(RECIPE, "all LRs scale as (tokens per step)^batch_power", -2, 2)
     steps_power: float = training(RECIPE, "all LRs scale as steps^-steps_power", -2, 2)

@@ -223,7 +223,7 @@ def initialize_tensor(model: nn.Module, name: str, rule: Rule, config: Config) -
         padding_index = getattr(get_parent_module(model, name), "padding_idx", None)
         if padding_index is not None and name.endswith("weight"):
             tensor[padding_index] = 0
-    # Measured: q·k then detects equal tokens from the start.
+    # q·k then detects equal tokens from the start. Measured: it helps only in short runs.
     if config.mimetic_init and name.endswith(".k.weight"):
         layer = model.get_submodule(name.removesuffix(".k.weight"))
         if isinstance(layer, Attention):

@@ -84,8 +84,9 @@ def upgrade_manifest(record: dict) -> dict:
         manifest["runs"] = {}
         for settings in record["runs"]:
             config = config_from_record(settings)
-            if (config.recipe, config.bigram_rows) == ("fast", 16384):  # a name omits its release's defaults
-                config = replace(config, bigram_rows=None)
+            if config.recipe == "fast":  # a name omits its release's defaults
+                bigram_rows = None if config.bigram_rows == 16384 else config.bigram_rows
+                config = replace(config, bigram_rows=bigram_rows, mimetic_init=False)
             hashes = [text["hash"] for text in texts if is_same_text_source(text, describe_text(config))]
             name = format_run_name(config, hashes[0] if hashes and not has_format_1_names(record) else None)
             manifest["runs"][name] = upgrade_settings(settings)

@@ -283,7 +283,7 @@ def test_mamba3_matches_complex_recurrence():
 
 def test_fast_attention_matches_its_equations_in_float64():
     config = make_tiny_config(recipe="fast", arch="A", depth=1, head_dim=4, kv_ratio=2, zero_out=False)
-    model = start_training(config)[0].double()
+    model = start_training(replace(config, mimetic_init=True))[0].double()
     layer = model.blocks[0].stages[0][0]
     assert torch.equal(layer.k.weight.view(4, 4, 32), layer.q.weight.view(8, 4, 32)[::2])  # the mimetic init
     torch.nn.init.uniform_(layer.key_shift)

@@ -18,7 +18,7 @@ from config import RECIPES, UserError, config_from_record
 from data import sources
 from export import export
 from sample import load_model
-from support import identity
+from support import formats, identity
 from sweep import sweep
 from sweeps import grid
 from train import train
@@ -28,7 +28,9 @@ CONFIG = make_tiny_config(
 )
 CONFIG = replace(CONFIG, allow_code_change=True)  # the upgrade step
 FAST_CONFIG = make_tiny_config(**vars(CONFIG) | dict.fromkeys(RECIPES["fast"]) | dict(recipe="fast", warmup_steps=2))
-FAST_CONFIG_0_4 = replace(FAST_CONFIG, sampled_softmax=False, attention_gate=False, bigram_rows=16384)
+FAST_CONFIG_0_4 = replace(
+    FAST_CONFIG, sampled_softmax=False, attention_gate=False, bigram_rows=16384, mimetic_init=True
+)
 EARLIER_FAST_CONFIG = replace(
     FAST_CONFIG_0_4, key_shift=False, value_embedding=False, bigram_rows=0, mimetic_init=False
 )
@@ -221,6 +223,11 @@ def test_format_3_mixture_sweep_takes_new_runs(format3, monkeypatch):
     Path("mixed/sweep.json").write_text(json.dumps(manifest))
     sweep(**vars(config))
     assert [(row["status"], row["val_split"]) for row in read_rows("mixed/results.csv")] == [("done", "position")] * 2
+
+
+def test_format_3_fast_probe_keeps_its_run_names():
+    manifest = formats.read_record(ROOT / "tests/format3/fast_coords.json")
+    assert list(manifest["runs"]) == ["T-w8-d1-mup-tuned-lr1-522a329b", "T-w16-d1-mup-tuned-lr1-ded8bcbf"]
 
 
 def test_table_never_mixes_the_two_validation_splits(format3):

@@ -161,7 +161,7 @@ def build_fine_tuning_config(parent: Config, settings: dict, directory: Path) ->
     if "data" in settings:
         excluded_names += ["val_data", "text_field", "max_tokens"]
     if settings.get("recipe", parent.recipe) != parent.recipe:
-        excluded_names += RECIPES["paper"].keys() - {*LAYER_SETTINGS, "mimetic_init"}
+        excluded_names += RECIPES["paper"].keys() - set(LAYER_SETTINGS)
     if parent.warmup_steps != RECIPES[parent.recipe]["warmup_steps"]:  # pinned for another length
         excluded_names.append("warmup_steps")
     inherited_settings = {k: x for k, x in get_settings(parent).items() if k not in excluded_names}
