@@ -1,7 +1,9 @@
 """A stored result belongs to its source code and its tokens. test_edits.py tests this on edited files."""
 
 import json
+import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -26,12 +28,16 @@ pytestmark = pytest.mark.usefixtures("temporary_cwd")
 
 
 def test_hash_covers_the_core_one_run_and_loaded_modules_but_no_library():
-    names = identity.get_source_hashes().keys()
+    # In a new process: earlier tests may have loaded modules from outside the checkout.
+    code = "import conftest, sweep; from support import identity; print(*identity.get_source_hashes())"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+    names = set(subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split())
     expected = [
         path for name in ("ops", "extra_layers", "training", "data", "support") for path in (ROOT / name).rglob("*.py")
     ]
     assert {path.relative_to(ROOT).as_posix() for path in expected} <= names
     assert {"trainer.py", "scan.py", "sample.py", "sweep.py", "tests/conftest.py"} <= names
+    assert all((ROOT / name).exists() for name in names)
     assert not any(name.startswith(("torch/", "numpy/", "json/", ".venv/")) for name in names)
     top_level_names = {path.stem for path in ROOT.glob("*.py")} | set(PACKAGE_DIRECTORIES)
     assert top_level_names - {*identity.RUN_MODULES, *identity.TOOL_MODULES} == {"experiments"}
